@@ -1,0 +1,1 @@
+"""What runs beside the service: a local Kafka, images, manifests and dashboards."""

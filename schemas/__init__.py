@@ -1,0 +1,1 @@
+"""Log events, API requests and replies, and settings."""

@@ -1,0 +1,1 @@
+"""The logs and every role that runs on them."""
