@@ -1,0 +1,67 @@
+"""Settings, from options or `TOKENTAPE_*` variables. Each role reads only its own class."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TOKENTAPE_", env_ignore_empty=True, frozen=True)
+
+
+class LogSettings(Settings):
+    kafka: str | None = Field(None, description="Kafka bootstrap servers, as HOST:PORT,...")
+    data: Path = Field(
+        Path("~/.local/share/tokentape"),
+        description="Folder for the embedded log and the edge's index.",
+    )
+    topic_prefix: str = Field(
+        "tokentape",
+        pattern=r"^[A-Za-z0-9_-]{1,64}$",
+        description="Start of every topic and group name, so deployments can share a cluster.",
+    )
+    partitions: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="Partitions of a new model's topics, which caps its workers. "
+        "Default: 4 on Kafka, 1 embedded.",
+    )
+    retention_hours: float = Field(
+        168, gt=0, description="How long requests, raw tokens and deltas stay on the log."
+    )
+
+
+class EngineSettings(Settings):
+    model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
+    format: str | None = Field(
+        None, description="Output format: a name or a file. Default: detected."
+    )
+    upstream: str | None = Field(
+        None, description="Drive the vLLM or SGLang at this URL, such as http://host:8000/v1."
+    )
+    upstream_api_key: SecretStr | None = Field(None, description="Key for the upstream engine.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where torch runs.")
+
+
+class WorkerSettings(Settings):
+    max_open: int = Field(
+        2048, ge=1, description="Responses that a worker holds at once; more get a 429."
+    )
+    abandon_seconds: float = Field(
+        30, gt=0, description="Foreground work is cancelled after this long with no subscriber."
+    )
+
+
+class EdgeSettings(Settings):
+    host: str = Field("127.0.0.1", description="Address to bind.")
+    port: int = Field(8000, ge=0, le=65535, description="Port to bind.")
+
+
+class ClientSettings(Settings):
+    url: str = Field("http://127.0.0.1:8000", description="Where the edge is.")
+    api_key: SecretStr | None = Field(None, description="API key, if the edge asks for one.")
