@@ -1,0 +1,1 @@
+"""Two logs behind one interface: Apache Kafka, and SQLite inside the process."""
