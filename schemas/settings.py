@@ -1,9 +1,9 @@
 """Settings, from options or `TOKENTAPE_*` variables. Each role reads only its own class."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, SecretStr
+from pydantic import Field, FilePath, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -34,6 +34,35 @@ class LogSettings(Settings):
     retention_hours: float = Field(
         168, gt=0, description="How long requests, raw tokens and deltas stay on the log."
     )
+    compaction_hours: float = Field(
+        1, gt=0, description="Erased and replaced values leave the disk within about this long."
+    )
+    replication: int | None = Field(
+        None, ge=1, description="Copies of a new Kafka topic. Default: 3, or all brokers if fewer."
+    )
+    kafka_tls: bool = Field(False, description="Reach Kafka over TLS.")
+    kafka_ca_file: FilePath | None = Field(
+        None, description="Trust these PEM certificates, not the system's. Implies --kafka-tls."
+    )
+    kafka_cert_file: FilePath | None = Field(
+        None, description="PEM client certificate, for mutual TLS. Implies --kafka-tls."
+    )
+    kafka_key_file: FilePath | None = Field(
+        None, description="The client certificate's key, if it is in a file of its own."
+    )
+    kafka_username: str | None = Field(None, description="Log in to Kafka with SASL as this user.")
+    kafka_password: SecretStr | None = Field(None, description="That user's password.")
+    kafka_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = Field(
+        "SCRAM-SHA-512", description="The SASL mechanism."
+    )
+
+    @model_validator(mode="after")
+    def _check_credentials(self) -> Self:
+        if (self.kafka_username is None) != (self.kafka_password is None):
+            raise ValueError("--kafka-username and --kafka-password go together")
+        if self.kafka_key_file and not self.kafka_cert_file:
+            raise ValueError("--kafka-key-file needs --kafka-cert-file")
+        return self
 
 
 class EngineSettings(Settings):

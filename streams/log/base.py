@@ -25,6 +25,13 @@ class Topic:
     """For the configured time, until its key is written again or deleted, or for ever."""
 
 
+def check_write(topic: Topic, value: bytes | None, key: bytes | None) -> None:
+    if value is not None and len(value) > MAX_VALUE_BYTES:
+        raise ValueTooLarge(f"a value of {len(value)} bytes is over the limit of {MAX_VALUE_BYTES}")
+    if key is None and topic.kept == "compacted":
+        raise ValueError(f"topic {topic.name} is compacted, so each value needs a key")
+
+
 class Entry(NamedTuple):
     partition: int
     offset: int
