@@ -56,8 +56,11 @@ class Engine(Protocol[Plan]):
     ) -> None:
         """Queue a sequence that goes on after the `logged` tokens. Live ones go before the rest."""
 
-    def drop(self, key: Hashable) -> None:
-        """Stop a sequence if it is still there. A step under way may report it once more."""
+    def drop(self, key: Hashable) -> int:
+        """Stop a sequence if it is still there. A step under way may report it once more.
+
+        Returns how many of its prompt's tokens were found cached, as its `Finish` would have.
+        """
 
     async def step(self) -> list[Progress]:
         """Wait until there is work, then do one step of it. May return nothing, as in prefill.

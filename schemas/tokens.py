@@ -34,6 +34,8 @@ class Stopped(Value):
     id: str
     turn: int
     choice: int
+    tokens: int
+    """How many it has, so that a lost run at the end is noticed."""
     reason: Literal["stop", "length"]
     stop_token: int | None = None
     cached_tokens: int = 0
@@ -44,6 +46,8 @@ class Resumed(Value):
 
     type: Literal["resumed"] = "resumed"
     id: str
+    opened: bool = True
+    """False for a request that was still waiting."""
 
 
 Event = Opened | Stopped | Resumed | Close | Note

@@ -38,6 +38,7 @@ class TapeReader:
                 claim = entry.offset
             else:
                 _check(value, _FRAME_SHAPE)
+                value["since"] = Checkpoint(*map(int, value["since"]))
                 # A higher claim than the known one means that the claim itself has expired.
                 if claim <= value["claim"] < entry.offset:
                     frame = cast(Frame, value)

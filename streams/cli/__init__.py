@@ -1,0 +1,29 @@
+"""The `tokentape` command. Commands import what they need when they run, so `--help` is quick."""
+
+import sys
+
+import typer
+
+from tokentape.schemas.base import OperatorError
+from tokentape.streams.cli import roles, talk
+from tokentape.streams.cli.terminal import printable
+
+app = typer.Typer(
+    help="An LLM server that logs every token, so streams survive crashes and calls can be audited.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+for role in (roles.serve, roles.worker, roles.processor, roles.edge):
+    app.command(rich_help_panel="Run")(role)
+for client in (talk.chat, talk.tail):
+    app.command(rich_help_panel="Use")(client)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tokentape")
+    except OperatorError as error:
+        print(f"tokentape: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

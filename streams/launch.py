@@ -1,0 +1,76 @@
+"""Putting roles together into processes."""
+
+import logging
+import socket
+from contextlib import aclosing
+from typing import Any
+
+from tokentape.models.engine import Engine
+from tokentape.models.load import load_engine
+from tokentape.schemas.settings import EdgeSettings, EngineSettings, LogSettings, WorkerSettings
+from tokentape.streams.catalog import ModelTopics, register
+from tokentape.streams.edge.server import bind, run_edge
+from tokentape.streams.log.base import Log
+from tokentape.streams.process import check_log, configure_logging, run_until_signalled
+from tokentape.streams.processor.role import run_processor
+from tokentape.streams.tasks import task_group
+from tokentape.streams.worker.role import run_worker
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    log: LogSettings, engine: EngineSettings, worker: WorkerSettings, edge: EdgeSettings
+) -> None:
+    configure_logging()
+    listener = bind(edge)
+    check_log(log)
+    loaded = load_engine(engine, shares_process=True)
+    run_until_signalled(log, lambda opened: run_all(opened, log, loaded, worker, edge, listener))
+
+
+def worker(log: LogSettings, engine: EngineSettings, worker: WorkerSettings) -> None:
+    configure_logging()
+    check_log(log)
+    loaded = load_engine(engine, shares_process=False)
+    run_until_signalled(log, lambda opened: run_worker(opened, loaded, worker, log))
+
+
+def processor(log: LogSettings) -> None:
+    configure_logging()
+    run_until_signalled(log, run_processor)
+
+
+def edge(log: LogSettings, edge: EdgeSettings) -> None:
+    configure_logging()
+    listener = bind(edge)
+    run_until_signalled(log, lambda opened: run_edge(opened, edge, log.data.expanduser(), listener))
+
+
+async def run_all(
+    log: Log,
+    log_settings: LogSettings,
+    engine: Engine[Any],
+    worker: WorkerSettings,
+    edge: EdgeSettings,
+    listener: socket.socket,
+) -> None:
+    """Every role on one event loop, until cancelled."""
+    topics = await register(log, engine.card.name, log_settings.partitions)
+    ends = [(await log.bounds(topics.deltas, n))[1] for n in range(topics.partitions)]
+    async with task_group() as roles:
+        roles.create_task(run_worker(log, engine, worker, log_settings))
+        roles.create_task(run_processor(log))
+        # The edge comes last, so that the first request it answers can be served.
+        await _first_ticks(log, topics, dict(enumerate(ends)))
+        logger.info("serving %s", topics.model)
+        await run_edge(log, edge, log_settings.data.expanduser(), listener)
+
+
+async def _first_ticks(log: Log, topics: ModelTopics, ends: dict[int, int]) -> None:
+    silent = set(ends)
+    async with aclosing(log.follow(topics.deltas, ends)) as batches:
+        async for batch in batches:
+            silent.discard(batch[0].partition)
+            if not silent:
+                return

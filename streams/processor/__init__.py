@@ -1,0 +1,1 @@
+"""The processor: folds the tape into deltas, and joins the two into records."""

@@ -1,0 +1,107 @@
+"""Reads a partition's deltas and tape back from the log, and writes `records`.
+
+It joins what was published rather than parsing again, so a record holds what clients were told
+even if another processor, or another parser version, told them.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from contextlib import suppress
+
+from tokentape.schemas.codec import encode
+from tokentape.schemas.deltas import DeltaFrame, Mark
+from tokentape.schemas.records import split
+from tokentape.schemas.tokens import Frame
+from tokentape.streams.catalog import ModelTopics
+from tokentape.streams.log.base import Entry, Log, LogUnavailable
+from tokentape.streams.outbox import Outbox
+from tokentape.streams.processor.join import RecordJoin
+from tokentape.streams.readers import DeltaReader, TapeReader
+from tokentape.streams.unreadable import MISSHAPEN, report_unreadable
+
+logger = logging.getLogger(__name__)
+
+BUSY_SECONDS = 0.25
+"""The least time between two passes. Reading many frames at once costs far less than each."""
+IDLE_SECONDS = 10.0
+RETRY_SECONDS = 1.0
+
+
+class Archiver:
+    def __init__(
+        self, log: Log, topics: ModelTopics, partition: int, mark: Mark, published: Outbox
+    ) -> None:
+        self._log, self._topics, self._partition = log, topics, partition
+        self._published = published
+        self._has_work = asyncio.Event()
+        self.mark = mark
+        self._rewind()
+
+    def wake(self) -> None:
+        self._has_work.set()
+
+    async def run(self) -> None:
+        while True:
+            self._has_work.clear()
+            try:
+                await self.catch_up()
+            except LogUnavailable as error:
+                logger.warning("the archiver waits for the log: %s", error)
+                self._rewind()
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            await asyncio.sleep(BUSY_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(IDLE_SECONDS):
+                    await self._has_work.wait()
+
+    async def catch_up(self) -> None:
+        await self._published.settled()
+        topic, partition = self._topics.deltas, self._partition
+        _, end = await self._log.bounds(topic, partition)
+        async for batch in self._log.read(topic, partition, self._deltas.offset, end):
+            await self._archive(batch)
+            # The mark moves only past records that are on the log.
+            await self._records.confirm()
+            here = self._join.oldest or Mark(self._deltas.offset, self._tape.at)
+            self.mark = here._replace(records=max(self.mark.records, self._records.end))
+
+    def _rewind(self) -> None:
+        self._deltas = DeltaReader.at_mark(self._topics.deltas, self.mark)
+        self._tape = TapeReader(self._topics.tokens, self.mark.tape)
+        self._before = self.mark.tape
+        """The tape where the next delta frame begins."""
+        self._records = Outbox(self._log, self._topics.records, self._partition)
+        self._join = RecordJoin()
+
+    async def _archive(self, batch: list[Entry]) -> None:
+        frames = deque(
+            (entry.offset, frame) for entry in batch if (frame := self._deltas.take(entry))
+        )
+        if not frames:
+            return
+        start, end = self._tape.at.offset, frames[-1][1]["end"]
+        async for tape in self._log.read(self._topics.tokens, self._partition, start, end):
+            for entry in tape:
+                while frames[0][1]["end"] <= entry.offset:
+                    await self._join_frame(*frames.popleft(), None)
+                tape_frame = self._tape.take(entry)
+                if frames[0][1]["end"] == entry.offset + 1:
+                    await self._join_frame(*frames.popleft(), tape_frame)
+        for offset, frame in frames:
+            await self._join_frame(offset, frame, None)
+
+    async def _join_frame(self, offset: int, deltas: DeltaFrame, tape: Frame | None) -> None:
+        before = Mark(offset, self._before)
+        self._before = self._tape.at = self._tape.at._replace(offset=deltas["end"])
+        try:
+            records = self._join.apply(deltas, tape, before)
+        except MISSHAPEN as error:
+            report_unreadable(
+                self._topics.deltas, Entry(self._partition, offset, None, None), error
+            )
+            return
+        for record in records:
+            for key, piece in split(record, encode(record)):
+                await self._records.send(piece, key.encode())

@@ -1,0 +1,24 @@
+"""Running coroutines side by side."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A `TaskGroup` that raises its first failure as it is, so that callers can catch it."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+
+
+async def together(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Run all to their end. The first failure cancels the others."""
+    async with task_group() as group:
+        for coroutine in coroutines:
+            group.create_task(coroutine)

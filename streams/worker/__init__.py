@@ -1,0 +1,1 @@
+"""The worker: reads `requests`, drives an engine, and writes the tape."""

@@ -1,0 +1,62 @@
+"""Turning a submit into the `Opened` that goes on the tape. This blocks, so it runs in a thread."""
+
+import logging
+from typing import Any, NamedTuple
+
+from tokentape.models.engine import Engine
+from tokentape.schemas.base import Failure, Refusal
+from tokentape.schemas.chat import Chat, Prompting
+from tokentape.schemas.requests import Submit
+from tokentape.schemas.tokens import Opened
+from tokentape.streams.log.base import MAX_VALUE_BYTES
+from tokentape.streams.worker.tape_writer import FULL_FRAME_BYTES, encode_event
+
+logger = logging.getLogger(__name__)
+
+MAX_OPENED_BYTES = MAX_VALUE_BYTES - 3 * FULL_FRAME_BYTES
+
+
+class Admission(NamedTuple):
+    opened: bytes
+    prompting: Prompting | None = None
+    """None if there is nothing to generate."""
+    plan: Any = None
+
+
+def admit(engine: Engine[Any], request: Submit) -> Admission:
+    try:
+        prompting = engine.render(request.chat)
+        opened = Opened(request=request, prompt_tokens=len(prompting.prompt_ids))
+        if request.count_only:
+            return Admission(_encode_within_limit(opened))
+        plan = engine.plan(request.chat, prompting)
+        opened = opened.model_copy(update={"prompting": prompting})
+        return Admission(_encode_within_limit(opened), prompting, plan)
+    except Exception as error:
+        return refuse(request, failure_of(error, request.id))
+
+
+def refuse(request: Submit, failure: Failure) -> Admission:
+    try:
+        return Admission(_encode_within_limit(Opened(request=request, refusal=failure)))
+    except Refusal:
+        emptied = Chat(messages=[], sampling=request.chat.sampling.model_copy(update={"stop": []}))
+        request = request.model_copy(update={"chat": emptied, "echo": {}})
+        return Admission(encode_event(Opened(request=request, refusal=failure)))
+
+
+def failure_of(error: Exception, response_id: str) -> Failure:
+    if isinstance(error, Refusal):
+        return error.failure
+    logger.error("could not prepare %s", response_id, exc_info=error)
+    return Failure(status=500, code="server_error", message="The worker could not prepare this.")
+
+
+def _encode_within_limit(opened: Opened) -> bytes:
+    if len(data := encode_event(opened)) > MAX_OPENED_BYTES:
+        raise Refusal(
+            f"The request and its prompt take {len(data)} bytes; the limit is {MAX_OPENED_BYTES}.",
+            status=413,
+            code="request_too_large",
+        )
+    return data
