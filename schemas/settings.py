@@ -74,7 +74,41 @@ class EngineSettings(Settings):
         None, description="Drive the vLLM or SGLang at this URL, such as http://host:8000/v1."
     )
     upstream_api_key: SecretStr | None = Field(None, description="Key for the upstream engine.")
+    upstream_model: str | None = Field(
+        None, description="The model's name at the upstream engine. Default: --model, or its only."
+    )
+    chat_template: Path | None = Field(
+        None, description="A Jinja file to use in place of the checkpoint's chat template."
+    )
+    hold_tool_shape: bool = Field(
+        True, description="Hold calls to the format's shape even when tool choice is auto."
+    )
+    context_length: int | None = Field(
+        None, ge=16, description="Most tokens of prompt plus output. Default: the model's own."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where torch runs.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Precision. Default: bfloat16 where the hardware has it."
+    )
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads for the model. Default: as many as cores are idle."
+    )
+    cache_tokens: int | None = Field(
+        None,
+        ge=32,
+        description="Size of the key-value cache. Default: 16384 on a CPU, free memory on a GPU.",
+    )
+    max_batch: int | None = Field(
+        None, ge=1, description="Sequences generated at once. Default: 32 on a CPU, else 256."
+    )
+    prefill_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="Prompt tokens per step while streams wait. Default: 96 on a CPU, else 2048.",
+    )
+    drafts: bool = Field(
+        True, description="Guess tokens from earlier text and check them. Output is unchanged."
+    )
 
 
 class WorkerSettings(Settings):
