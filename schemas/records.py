@@ -31,6 +31,8 @@ class Record(TypedDict):
     """Whether the last delta is `ended`."""
     deltas: list[Delta]
     """As sent. A turn's begin with `opened`, which holds the request."""
+    offsets: list[int]
+    """For each delta, the `end` of its frame. Subscriptions to many responses resume by these."""
     prompting: Json | None
     """The turn's `Prompting`, if it generated."""
     generations: list[Generation]
