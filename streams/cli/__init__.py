@@ -9,7 +9,7 @@ from tokentape.streams.cli import roles, talk
 from tokentape.streams.cli.terminal import printable
 
 app = typer.Typer(
-    help="An LLM server that logs every token, so streams survive crashes and calls can be audited.",
+    help="An LLM server that logs every token: streams survive crashes, calls can be audited.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -89,6 +89,7 @@ class Spine:
                             deltas += group
                             if until(deltas):
                                 return deltas
+        raise AssertionError("the log ended")
 
     async def records(self, request):
         """A response's records, once the final one is there."""
@@ -106,3 +107,4 @@ class Spine:
                             records[key.first] = decode(b"".join(parts))
                 if any(record["final"] for record in records.values()):
                     return [records[first] for first in sorted(records)]
+        raise AssertionError("the log ended")
