@@ -1,0 +1,1 @@
+"""The edge: three APIs and subscriptions, all rendered from the same deltas."""
