@@ -8,6 +8,10 @@ from tokentape.schemas.base import Json
 
 MAX_VALUE_BYTES = 16 << 20
 
+FILLER_KEY = b"-"
+"""Kafka compacts a quiet topic only after one more write, so the log deletes this key now and
+then. Readers of a compacted topic pass over it."""
+
 
 class LogUnavailable(Exception):
     """The broker is away or the disk is full. A write that raises this may still have landed."""
@@ -28,8 +32,8 @@ class Topic:
 def check_write(topic: Topic, value: bytes | None, key: bytes | None) -> None:
     if value is not None and len(value) > MAX_VALUE_BYTES:
         raise ValueTooLarge(f"a value of {len(value)} bytes is over the limit of {MAX_VALUE_BYTES}")
-    if key is None and topic.kept == "compacted":
-        raise ValueError(f"topic {topic.name} is compacted, so each value needs a key")
+    if key is None and (value is None or topic.kept == "compacted"):
+        raise ValueError(f"this write to {topic.name} needs a key")
 
 
 class Entry(NamedTuple):

@@ -14,7 +14,7 @@ async def open_log(settings: LogSettings) -> AsyncIterator[Log]:
     log: Log
     if settings.kafka:
         # The embedded server starts sooner without aiokafka.
-        from tokentape.streams.log.kafka import KafkaLog
+        from tokentape.streams.log.kafka.log import KafkaLog
 
         log = await KafkaLog.connect(settings)
     else:

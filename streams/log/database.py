@@ -164,12 +164,14 @@ class Database:
 
     def forget_deletions(self, partition: Partition, before: int) -> bool:
         """Drop a few of the markers of keys deleted before `before`. False when done."""
+        # As on Kafka the last entry stays, so that a follower can tell that it has seen it all.
+        end = min(partition.swept, partition.end - 1)
         with self._transaction():
             cursor = self._db.execute(
                 "DELETE FROM entries WHERE position IN (SELECT position FROM entries "
                 "INDEXED BY deletions WHERE value IS NULL AND position >= ? AND position < ? "
                 "AND at < ? LIMIT ?)",
-                (partition.base, partition.base + partition.swept, before, _SWEEP_ENTRIES),
+                (partition.base, partition.base + end, before, _SWEEP_ENTRIES),
             )
         return cursor.rowcount > 0
 

@@ -17,7 +17,15 @@ from prometheus_client import Counter
 
 from tokentape.schemas.base import Json, OperatorError
 from tokentape.schemas.codec import decode, encode
-from tokentape.streams.log.base import MAX_VALUE_BYTES, Entry, Fold, FoldSpec, Log, LogUnavailable
+from tokentape.streams.log.base import (
+    FILLER_KEY,
+    MAX_VALUE_BYTES,
+    Entry,
+    Fold,
+    FoldSpec,
+    Log,
+    LogUnavailable,
+)
 from tokentape.streams.unreadable import MISSHAPEN, UNREADABLE
 
 logger = logging.getLogger(__name__)
@@ -150,7 +158,8 @@ class PartitionDriver:
         self._offset = end  # The rest has expired or was compacted away.
 
     async def _apply(self, fold: Fold, entry: Entry) -> None:
-        await fold.apply(entry)
+        if entry.key != FILLER_KEY:
+            await fold.apply(entry)
         self._offset = entry.offset + 1
         if _now() >= self._save_at:
             await self._save(fold)
@@ -200,6 +209,7 @@ class FoldDriver:
         self._table = table
         self._drivers: dict[int, PartitionDriver] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._is_closed = False
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Raises the first error of a fold, and never completes otherwise."""
 
@@ -211,7 +221,7 @@ class FoldDriver:
     async def own(self, partitions: Collection[int]) -> None:
         """Start the new partitions, and stop the others after a last snapshot."""
         for partition in partitions:
-            if partition not in self._drivers:
+            if partition not in self._drivers and not self._is_closed:
                 driver = PartitionDriver(self._log, self._spec, partition, self._table)
                 self._drivers[partition] = driver
                 task = asyncio.create_task(driver.run(), name=f"{self._spec.name}[{partition}]")
@@ -224,6 +234,10 @@ class FoldDriver:
         with suppress(TimeoutError):  # The next owner replays a little more.
             async with asyncio.timeout(STOP_SECONDS):
                 await asyncio.gather(*leaving, return_exceptions=True)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self.own(())
 
     def _report(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not self.failure.done():
@@ -260,11 +274,10 @@ async def run_plainly(log: Log, spec: FoldSpec, table: SnapshotTable) -> None:
     finally:
         # Snapshots come first, so that the next owner finds them.
         try:
-            await driver.own(())
+            await driver.close()
         finally:
             host.cancel()
-            await asyncio.gather(host, return_exceptions=True)
-            await driver.own(())
+            await asyncio.wait([host])
 
 
 def _now() -> float:

@@ -1,0 +1,1 @@
+"""A local Apache Kafka, from Apache's own jars."""

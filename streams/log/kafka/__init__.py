@@ -1,0 +1,1 @@
+"""The log on Apache Kafka: aiokafka for topics and groups, Faust for folds."""

@@ -1,0 +1,155 @@
+"""Hosts a fold in Faust: an agent feeds the driver, and a table holds the snapshots.
+
+Faust shares out the partitions, restores the table and streams the input. Nothing depends on its
+acks or commits, which may repeat or skip events: the driver goes by the snapshot's offset.
+"""
+
+import asyncio
+import logging
+import tempfile
+from typing import Any
+
+import faust
+import mode
+from faust.types import TP, StreamT
+from faust.types.auth import CredentialsT
+
+from tokentape.streams.log.base import Entry, FoldSpec, Log, Topic
+from tokentape.streams.log.driver import FoldDriver
+from tokentape.streams.log.kafka.access import (
+    FAULTS,
+    HEARTBEAT_SECONDS,
+    PATIENCE_SECONDS,
+    SESSION_SECONDS,
+    Access,
+)
+
+logger = logging.getLogger(__name__)
+
+FETCH_WAIT_MS = 250
+_RESTART_SECONDS = 1.0
+_STOP_SECONDS = 3.0
+
+
+class _ConsumerOnly(faust.App.BootStrategy):  # type: ignore[misc,name-defined]
+    """Faust's producer is not idempotent and hides failed writes, so the log writes instead."""
+
+    enable_kafka_producer = False
+    enable_sensors = False
+
+
+class FaustHost:
+    """One life of a Faust app. It cannot be started twice."""
+
+    def __init__(
+        self, log: Log, access: Access, spec: FoldSpec, changelog: Topic, folder: str
+    ) -> None:
+        self._log = log
+        self._changelog = changelog
+        self._input = access.name(spec.topic.name)
+        self._driver = FoldDriver(log, spec, self)
+        self.app = app = faust.App(
+            access.name(spec.name),
+            broker=[f"kafka://{server}" for server in access.servers],
+            broker_client_id=access.prefix,
+            broker_credentials=_credentials(access),
+            broker_session_timeout=SESSION_SECONDS,
+            broker_heartbeat_interval=HEARTBEAT_SECONDS,
+            broker_rebalance_timeout=SESSION_SECONDS,
+            broker_request_timeout=2 * PATIENCE_SECONDS,
+            agent_supervisor=mode.CrashingSupervisor,
+            datadir=folder,
+            store="memory://",
+            table_standby_replicas=0,
+            stream_buffer_maxsize=64,
+            stream_wait_empty=False,
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            key_serializer="raw",
+            value_serializer="raw",
+            web_enabled=False,
+            loop=asyncio.get_running_loop(),
+        )
+        app.boot_strategy = _ConsumerOnly(app)
+        self._table = app.Table(
+            "snapshots",
+            key_type=bytes,
+            value_type=bytes,
+            changelog_topic=app.topic(access.name(changelog.name), acks=False, allow_empty=True),
+            recovery_buffer_size=16,
+            on_recover=self._on_recovered,
+        )
+        app.agent(app.topic(self._input, allow_empty=True), name="fold")(self._agent)
+        app.on_partitions_assigned.connect(self._on_assigned)
+
+    def load(self, partition: int) -> bytes | None:
+        snapshot: bytes | None = self._table.data.get(b"%d" % partition)
+        return snapshot
+
+    async def save(self, partition: int, snapshot: bytes) -> None:
+        # `table[key] = ...` works only while an event is in hand, and does not report failure.
+        key = b"%d" % partition
+        await self._log.append(self._changelog, partition, snapshot, key)
+        self._table.data[key] = snapshot
+
+    async def run(self) -> BaseException | None:
+        """Returns why Faust gave up. The errors of the fold itself are raised."""
+        living = asyncio.create_task(self._live())
+        try:
+            await asyncio.wait([living, self._driver.failure], return_when=asyncio.FIRST_COMPLETED)
+            if self._driver.failure.done():
+                self._driver.failure.result()
+            return living.result()
+        finally:
+            try:
+                await self._driver.close()  # First, so that the next owner finds the snapshots.
+            finally:
+                await self._stop(living)
+
+    async def _live(self) -> BaseException | None:
+        try:
+            await self.app.start()
+            await self.app.wait_until_stopped()
+        except FAULTS as error:
+            return error
+        return self.app.crash_reason
+
+    async def _stop(self, living: asyncio.Task[Any]) -> None:
+        stopping = asyncio.create_task(self.app.stop())
+        await asyncio.wait([stopping], timeout=_STOP_SECONDS)
+        living.cancel()
+
+    async def _agent(self, stream: StreamT[bytes]) -> None:
+        async for event in stream.events():
+            message = event.message
+            entry = Entry(message.partition, message.offset, message.key, message.value)
+            self._driver.deliver((entry,))
+
+    async def _on_assigned(self, app: faust.App, assigned: set[TP], **_: object) -> None:
+        # Faust has no setting for its 1.5 s long poll, which delays each step of a recovery, and
+        # any partition whose last records waited 0.1 s for the event loop.
+        consumer: Any = app.consumer
+        consumer._thread._consumer._fetcher._fetch_max_wait_ms = FETCH_WAIT_MS
+
+    async def _on_recovered(self) -> None:
+        assigned = self.app.consumer.assignment()
+        await self._driver.own({tp.partition for tp in assigned if tp.topic == self._input})
+
+
+async def run_in_faust(log: Log, access: Access, spec: FoldSpec, changelog: Topic) -> None:
+    with tempfile.TemporaryDirectory(prefix="tokentape-faust-") as folder:
+        while True:
+            reason = await FaustHost(log, access, spec, changelog, folder).run()
+            logger.warning("restarting Faust for %s: %r", spec.name, reason)
+            await asyncio.sleep(_RESTART_SECONDS)
+
+
+def _credentials(access: Access) -> CredentialsT | None:
+    if access.username:
+        return faust.SASLCredentials(
+            username=access.username,
+            password=access.password,
+            mechanism=access.mechanism,
+            ssl_context=access.tls,
+        )
+    return faust.SSLCredentials(access.tls) if access.tls else None
