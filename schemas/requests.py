@@ -10,6 +10,25 @@ from tokentape.schemas.chat import Chat
 Api = Literal["chat", "responses", "messages"]
 
 
+class BatchLine(Value):
+    custom_id: str
+    number: int
+    """In the input file, from 1."""
+    position: int
+    """In the order in which its partition runs the batch, from 0."""
+
+
+class LoopRules(Value):
+    """What a tool loop may do. Fixed when it is accepted."""
+
+    needs_approval: list[str] = []
+    repeatable: list[str] = []
+    """Tools that are read-only or idempotent."""
+    max_turns: int
+    max_seconds: int
+    max_calls: int | None = None
+
+
 class Submit(Value):
     """Generate one turn. Turn 0 starts a response; a later one continues a paused tool loop."""
 
@@ -26,6 +45,7 @@ class Submit(Value):
     """Random, for the audit's hash: a fold cannot make one."""
     conversation: str | None = None
     batch: str | None = None
+    line: BatchLine | None = None
     background: bool = False
     """Background work is never cancelled for lack of subscribers."""
     store: bool = True
@@ -36,6 +56,8 @@ class Submit(Value):
     """Render and count the prompt, and generate nothing."""
     hosted: dict[str, str] = {}
     """Tools that the service has run, by name, with their runner's label. Makes it a tool loop."""
+    rules: LoopRules | None = None
+    """Set together with `hosted`."""
     absent_before: int | None = None
     """Set where the same turn may be sent twice. The sender vouches that no submit of it stands
     before this offset of `requests`; the worker looks at the rest, and the first one wins."""

@@ -120,6 +120,15 @@ class WorkerSettings(Settings):
     )
 
 
+class JobSettings(Settings):
+    batch_window: int | None = Field(
+        None,
+        ge=1,
+        description="Batch lines that generate at once in each partition. "
+        "Default: 256, or 1024 shared between more than four.",
+    )
+
+
 class EdgeSettings(Settings):
     host: str = Field("127.0.0.1", description="Address to bind.")
     port: int = Field(8000, ge=0, le=65535, description="Port to bind.")

@@ -1,0 +1,155 @@
+"""A request's `mcp` tools, turned into function tools and the rules of a tool loop."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from tokentape.schemas.base import Json, Refusal, Value
+from tokentape.schemas.jobs import Offer
+from tokentape.schemas.requests import LoopRules
+from tokentape.schemas.runners import NAME_PATTERN, Tool
+
+DEFAULT_TURNS = 16
+DEFAULT_SECONDS = 86_400
+
+Offers = Callable[[str], Offer | None]
+"""Finds a label's tools among those of the caller's tenant."""
+
+_REMOTE = ("server_url", "connector_id", "tunnel_id", "authorization", "headers")
+
+
+class Hosting(NamedTuple):
+    tools: list[Json]
+    """In their Chat Completions shape."""
+    hosted: dict[str, str]
+    rules: LoopRules | None
+
+
+class Filter(Value):
+    # A misspelt key would otherwise match every tool, and might waive every approval.
+    model_config = ConfigDict(extra="forbid")
+
+    tool_names: list[str] | None = None
+    read_only: bool | None = None
+
+    def matches(self, tool: Tool) -> bool:
+        is_named = self.tool_names is None or tool.name in self.tool_names
+        return is_named and self.read_only in (None, tool.read_only)
+
+
+class Approvals(Value):
+    model_config = ConfigDict(extra="forbid")
+
+    always: Filter | None = None
+    never: Filter | None = None
+
+
+class Server(Value):
+    server_label: str = Field(pattern=NAME_PATTERN)
+    allowed_tools: list[str] | Filter | None = None
+    require_approval: Literal["always", "never"] | Approvals | None = None
+
+    def allows(self, tool: Tool) -> bool:
+        if isinstance(self.allowed_tools, list):
+            return tool.name in self.allowed_tools
+        return self.allowed_tools is None or self.allowed_tools.matches(tool)
+
+    def needs_approval(self, tool: Tool) -> bool:
+        rule = self.require_approval
+        if not isinstance(rule, Approvals):
+            return rule != "never"
+        if rule.always and rule.always.matches(tool):
+            return True
+        return rule.never in (None, Filter()) or not (rule.never and rule.never.matches(tool))
+
+
+class Limits(Value):
+    max_turns: Annotated[int, Field(strict=True, ge=1, le=1000)] | None = None
+    max_seconds: Annotated[int, Field(strict=True, ge=1, le=6 * 86_400)] | None = None
+    max_tool_calls: Annotated[int, Field(strict=True, ge=0)] | None = None
+
+
+def is_mcp(tool: Any) -> bool:
+    return isinstance(tool, dict) and tool.get("type") == "mcp"
+
+
+def host(body: Json, offers: Offers) -> Hosting:
+    """Raises `Refusal`. With no `mcp` tools, the result is empty."""
+    declared = body["tools"] if isinstance(body.get("tools"), list) else []
+    tools: dict[str, Tool] = {}
+    hosted: dict[str, str] = {}
+    needs_approval = []
+    for index, raw in enumerate(declared):
+        if not is_mcp(raw):
+            continue
+        server = _server(raw, f"tools[{index}]")
+        for tool in _offered(server, offers, f"tools[{index}]"):
+            if tool.name in hosted:
+                raise Refusal(
+                    f"Both '{hosted[tool.name]}' and '{server.server_label}' offer a tool named "
+                    f"'{tool.name}'. Leave one out with allowed_tools.",
+                    param=f"tools[{index}]",
+                )
+            tools[tool.name], hosted[tool.name] = tool, server.server_label
+            if server.needs_approval(tool):
+                needs_approval.append(tool.name)
+    if not hosted:
+        return Hosting([], {}, None)
+    if body.get("n") not in (None, 1):
+        raise Refusal("A request with mcp tools has one choice: drop n.", param="n")
+    try:
+        limits = Limits.model_validate(body)
+    except ValidationError as error:
+        raise _refusal(error, "") from None
+    rules = LoopRules(
+        needs_approval=needs_approval,
+        repeatable=[tool.name for tool in tools.values() if tool.read_only or tool.idempotent],
+        max_turns=limits.max_turns or DEFAULT_TURNS,
+        max_seconds=limits.max_seconds or DEFAULT_SECONDS,
+        max_calls=limits.max_tool_calls,
+    )
+    return Hosting([_function(tool) for tool in tools.values()], hosted, rules)
+
+
+def _server(raw: Json, param: str) -> Server:
+    for name in _REMOTE:
+        if raw.get(name):
+            raise Refusal(
+                f"This service calls no MCP server itself, so it takes no {name}. Run "
+                "`tokentape tools --label LABEL --mcp-url URL` and give only server_label.",
+                param=f"{param}.{name}",
+            )
+    try:
+        return Server.model_validate(raw)
+    except ValidationError as error:
+        raise _refusal(error, f"{param}.") from None
+
+
+def _offered(server: Server, offers: Offers, param: str) -> list[Tool]:
+    label = server.server_label
+    if (offer := offers(label)) is None:
+        raise Refusal(
+            f"No runner has offered tools under the label '{label}'. Start one with "
+            f"`tokentape tools --label {label} -- COMMAND`.",
+            code="mcp_server_not_found",
+            param=f"{param}.server_label",
+        )
+    if not (allowed := [tool for tool in offer.tools if server.allows(tool)]):
+        names = ", ".join(tool.name for tool in offer.tools) or "no tools"
+        raise Refusal(
+            f"No tool of '{label}' is allowed. It offers {names}.", param=f"{param}.allowed_tools"
+        )
+    return allowed
+
+
+def _function(tool: Tool) -> Json:
+    described = {"description": tool.description} if tool.description else {}
+    function = {"name": tool.name, **described, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def _refusal(error: ValidationError, prefix: str) -> Refusal:
+    fault = error.errors()[0]
+    param = f"{prefix}{fault['loc'][0]}"
+    return Refusal(f"{param}: {fault['msg']}.", param=param)
