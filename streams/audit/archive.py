@@ -44,6 +44,7 @@ class Archive:
     def __init__(self, log: Log, data: Path) -> None:
         self.log = log
         self.index = Index(data.expanduser() / "index")
+        self.stored = self.index.responses.stored
         self.on_erased: list[Callable[[str], None]] = []
         self._models: dict[str, ModelTopics] = {}
         self._cursors: dict[tuple[str, int], int] = {}
@@ -55,12 +56,12 @@ class Archive:
     async def run(self) -> None:
         """Keep the index up to date until cancelled, then close it."""
         try:
-            await _insisting(self._start)
+            await insisting(self._start)
             async with task_group() as tasks:
                 tasks.create_task(self._follow(LEDGER, 1, self._take_ledger))
                 tasks.create_task(self._flush())
                 # Erasures come first, so that a rebuild never writes erased text to the disk.
-                await _insisting(lambda: self._reach_ends([(LEDGER, 0)]))
+                await insisting(lambda: self._reach_ends([(LEDGER, 0)]))
                 tasks.create_task(self._delete_leftovers())
                 tasks.create_task(self._scrub())
                 async with aclosing(discover(self.log)) as models:
@@ -95,8 +96,12 @@ class Archive:
     def is_erased(self, response_id: str) -> bool:
         return self.index.is_erased(response_id)
 
+    def is_final(self, response_id: str) -> bool:
+        """Whether the record that ends the response is indexed."""
+        return self.index.responses.is_final(response_id)
+
     def tenant_of(self, response_id: str) -> str | None:
-        owner = self.index.owner(response_id)
+        owner = self.index.responses.owner(response_id)
         return owner[0] if owner else None
 
     async def records(self, response_id: str) -> list[Record]:
@@ -199,7 +204,7 @@ class Archive:
             async with aclosing(self.log.follow(topic, starts)) as batches:
                 await take_all(batches)
 
-        await _insisting(follow)
+        await insisting(follow)
 
     async def _take_ledger(self, topic: Topic, entries: list[Entry]) -> None:
         erased, end = [], entries[-1].offset + 1
@@ -285,7 +290,7 @@ class Archive:
         while await self._may_have_leftovers.wait():
             self._may_have_leftovers.clear()
             if self.index.erased_pieces(1):
-                await _insisting(delete)
+                await insisting(delete)
 
     async def _scrub(self) -> None:
         async def scrub() -> None:
@@ -298,7 +303,7 @@ class Archive:
         while await self._needs_scrub.wait():
             self._needs_scrub.clear()
             if self.index.has_erasures():
-                await _insisting(scrub)
+                await insisting(scrub)
                 await asyncio.sleep(SCRUB_SECONDS)
 
     async def _flush(self) -> None:
@@ -311,11 +316,11 @@ class Archive:
                     self.index.database.empty_journal()
 
 
-async def _insisting(work: Callable[[], Awaitable[None]]) -> None:
+async def insisting(work: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             return await work()
-        except (LogUnavailable, sqlite3.OperationalError) as error:
+        except (LogUnavailable, Refusal, sqlite3.OperationalError) as error:
             logger.warning("the index waits: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)
 

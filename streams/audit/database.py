@@ -39,15 +39,23 @@ CREATE TABLE pieces (  -- What stands on the `records` topic, and where.
 CREATE INDEX erased_pieces ON pieces (id) WHERE erased;
 CREATE TABLE records (
     id TEXT, first INTEGER, status TEXT, calls INTEGER NOT NULL, tokens INTEGER NOT NULL,
-    sealed INTEGER NOT NULL,
+    last INTEGER NOT NULL, sealed INTEGER NOT NULL,
     PRIMARY KEY (id, first)
 ) WITHOUT ROWID;
 CREATE INDEX unsealed_records ON records (id) WHERE NOT sealed;
 CREATE TABLE responses (
     key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, salt TEXT NOT NULL,
-    model TEXT NOT NULL, api TEXT NOT NULL, preview TEXT NOT NULL
+    model TEXT NOT NULL, api TEXT NOT NULL, preview TEXT NOT NULL,
+    place TEXT,  -- Model and partition. Null if clients may not retrieve the response.
+    conversation TEXT NOT NULL, batch TEXT,
+    start INTEGER NOT NULL, last INTEGER,  -- The tape offsets of its first and latest deltas.
+    status TEXT, calls INTEGER, tokens INTEGER  -- These and `last` sum up its `records`.
 );
 CREATE INDEX responses_by_tenant ON responses (tenant);
+CREATE INDEX responses_by_start ON responses (tenant, place, start);
+CREATE INDEX responses_by_last ON responses (tenant, place, last, start);
+CREATE INDEX responses_by_conversation ON responses (conversation, place, start);
+CREATE INDEX responses_by_batch ON responses (batch, place, start) WHERE batch IS NOT NULL;
 
 CREATE TABLE calls (
     key INTEGER PRIMARY KEY, tenant TEXT NOT NULL, response_id TEXT NOT NULL,

@@ -54,7 +54,7 @@ async def export(archive: Archive, tenant: str, key: Ed25519PrivateKey) -> Async
         async for records in archive.read_in_batches(names):
             lines = []
             for data, link in zip(records, pending, strict=False):
-                owner = index.owner(link.id)
+                owner = index.responses.owner(link.id)
                 if link.type == "record" and not (data and owner):
                     # It may have been erased just now, and then its marker must be included.
                     end, data = max(end, index.erasure_of(tenant, link.id)), None

@@ -1,21 +1,17 @@
 """What an edge knows of `ledger` and `records`: chains, where records stand, and their calls."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tokentape.schemas.audit import PageQuery, ResponseRow
-from tokentape.schemas.base import Json
 from tokentape.schemas.ledger import Erasure, LedgerEntry, Link, Seal, Signer
 from tokentape.schemas.records import PieceKey, Record
 from tokentape.streams.audit.calls import CallIndex
-from tokentape.streams.audit.database import TIME_SHIFT, Database, key_range
-from tokentape.streams.audit.pieces import request_of
+from tokentape.streams.audit.database import Database
+from tokentape.streams.audit.responses import ResponseIndex
 
 _ERASURE = -1
-_PREVIEW_CHARACTERS = 160
 
 RecordName = tuple[str, int | None]
 """A response's id and the record's `first`. With None, as an erasure has, it names no record."""
@@ -35,6 +31,7 @@ class Index:
     def __init__(self, folder: Path) -> None:
         self.database = Database(folder)
         self.calls = CallIndex(self.database)
+        self.responses = ResponseIndex(self.database)
 
     @contextmanager
     def advancing(self, topic: str, partition: int, offset: int) -> Iterator[None]:
@@ -92,24 +89,17 @@ class Index:
         return not is_known and not self.is_erased(response_id)
 
     def add_record(self, record: Record) -> None:
-        response_id, first, sql = record["id"], record["first"], self.database.sql
+        name, sql = (record["id"], record["first"]), self.database.sql
         status = record["deltas"][-1][3]["status"] if record["final"] else None
         tokens = sum(len(generation["ids"]) for generation in record["generations"])
+        last = record["offsets"][-1]
         calls = self.calls.add(record)
-        sealed = self._exists("SELECT 1 FROM links WHERE id = ? AND first = ?", response_id, first)
+        sealed = self._exists("SELECT 1 FROM links WHERE id = ? AND first = ?", *name)
         sql.execute(
-            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
-            (response_id, first, status, calls, tokens, sealed),
+            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (*name, status, calls, tokens, last, sealed),
         )
-        if (request := request_of(record)) and not self.owner(response_id):
-            key = self.database.free_key(
-                "responses", request["at"], zlib.crc32(response_id.encode())
-            )
-            fields = (request[name] for name in ("tenant", "salt", "model", "api"))
-            sql.execute(
-                "INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (key, response_id, *fields, _preview(request)),
-            )
+        self.responses.add(record)
 
     def is_erased(self, response_id: str) -> bool:
         return self._exists("SELECT 1 FROM links WHERE id = ? AND first = ?", response_id, _ERASURE)
@@ -119,12 +109,6 @@ class Index:
         query = "SELECT n FROM links WHERE id = ? AND first = ? AND +tenant = ?"
         rows = self.database.sql.execute(query, (response_id, _ERASURE, tenant)).fetchall()
         return rows[0][0] if rows else 0
-
-    def owner(self, response_id: str) -> tuple[str, str] | None:
-        """The response's tenant and salt."""
-        query = "SELECT tenant, salt FROM responses WHERE id = ?"
-        rows = self.database.sql.execute(query, (response_id,)).fetchall()
-        return rows[0] if rows else None
 
     def record_names(self, response_id: str) -> list[RecordName]:
         query = "SELECT id, first FROM records WHERE id = ? ORDER BY first"
@@ -177,30 +161,6 @@ class Index:
         )
         return int(count)
 
-    def responses(self, tenant: str, query: PageQuery) -> tuple[list[ResponseRow], int | None]:
-        """A page of responses, newest first, and where the next one starts."""
-        rows = self.database.sql.execute(
-            "SELECT key, id, model, api, max(status), sum(calls), sum(tokens), preview "
-            "FROM (SELECT * FROM responses WHERE tenant = ? AND key BETWEEN ? AND ? "
-            "ORDER BY key DESC LIMIT ?) JOIN records USING (id) GROUP BY key ORDER BY key DESC",
-            (tenant, *key_range(query.since, query.until, query.after), query.limit + 1),
-        ).fetchall()
-        page = rows[: query.limit]
-        responses = [
-            ResponseRow(
-                id=id,
-                at=key >> TIME_SHIFT,
-                model=model,
-                api=api,
-                status=status or "in_progress",
-                calls=calls,
-                tokens=tokens,
-                preview=preview,
-            )
-            for key, id, model, api, status, calls, tokens, preview in page
-        ]
-        return responses, page[-1][0] if len(rows) > len(page) else None
-
     def _link(self, entry: Seal | Erasure, first: int, digest: str | None) -> None:
         """The first seal of a record counts, so one that is rewritten later fails to verify."""
         self.database.sql.execute(
@@ -210,10 +170,3 @@ class Index:
 
     def _exists(self, query: str, *parameters: object) -> bool:
         return bool(self.database.sql.execute(query, parameters).fetchall())
-
-
-def _preview(request: Json) -> str:
-    for message in reversed(request["chat"]["messages"]):
-        if message["role"] == "user":
-            return str(message.get("content") or "")[:_PREVIEW_CHARACTERS]
-    return ""

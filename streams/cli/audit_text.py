@@ -1,8 +1,9 @@
 """The audit's replies, laid out for a terminal. All text goes through `_text`, never as markup."""
 
 import json
-import os
+import operator
 from datetime import datetime
+from itertools import takewhile
 
 from rich.console import Console
 from rich.table import Table
@@ -75,7 +76,7 @@ def print_differences(which: Json, differences: list[Difference]) -> None:
     console.print(_text("{response_id}, turn {turn}, choice {choice}".format(**which), "bold"))
     for difference in differences:
         told, replayed = difference["told"], difference["replayed"]
-        common = len(os.path.commonprefix([told or "", replayed or ""]))
+        common = sum(takewhile(bool, map(operator.eq, told or "", replayed or "")))
         console.print(_text(f"  {difference['field']}"))
         for label, value, style in (("- told    ", told, "red"), ("+ replayed", replayed, "green")):
             console.print(_text(f"    {label} {_excerpt(value, common)}", style), soft_wrap=True)
@@ -92,7 +93,8 @@ def _print_turn(console: Console, turn: TurnView) -> None:
             "Model": f"{model['name']} ({model['engine']})",
             "Revision": model.get("revision"),
             "Template": model["template_digest"],
-            "Format": f"{prompting['format']['name']}, parser version {prompting['parser_version']}",
+            "Format": prompting["format"]["name"],
+            "Parser": f"version {prompting['parser_version']}",
             "Sampling": ", ".join(
                 f"{name}={json.dumps(value)}"
                 for name, value in sampling.items()
