@@ -1,0 +1,280 @@
+"""What surrounds a call's arguments: its section, its header, its JSON envelope, its closer."""
+
+from collections.abc import Mapping
+
+from tokentape.parsers import templates
+from tokentape.parsers.format import CallForm, Format
+from tokentape.parsers.machine import (
+    ARGUMENTS,
+    NAME,
+    RAW,
+    START,
+    UNNAMED,
+    Action,
+    Context,
+    Mode,
+    Rule,
+    Run,
+    goto,
+    ignore,
+)
+from tokentape.parsers.patterns import (
+    CUT,
+    NOTHING,
+    SPACE,
+    STOPPED,
+    Pattern,
+    ahead,
+    capture,
+    chars,
+    cuttable,
+    either,
+    ending,
+    literal,
+    maybe,
+    starting,
+)
+from tokentape.parsers.rules.literals import BLANKS, KEYWORD
+from tokentape.parsers.rules.outcomes import end_call, fail
+from tokentape.parsers.templates import (
+    MAX_NAME,
+    PLACEHOLDERS,
+    framing,
+    pattern,
+    shortened,
+    trailing,
+)
+
+_QUOTE, _COMMA = literal('"'), SPACE + literal(",") + SPACE
+_STRING_BODY = r'^"\\\x00-\x1f'
+QUOTED_NAME = capture("name", chars(_STRING_BODY, 1, MAX_NAME))
+_SHORT_STRING = _QUOTE + chars(_STRING_BODY, 0, MAX_NAME) + _QUOTE
+_SCALAR = either([_SHORT_STRING, chars(r"\w.+\-", 1, 64)])
+_COLON = SPACE + literal(":") + SPACE
+
+
+def _member(*keys: str) -> Pattern:
+    return _QUOTE + either(map(literal, keys)) + _QUOTE + _COLON
+
+
+def _object_start(form: CallForm) -> Pattern:
+    """The opening brace, and any id or type that comes before the members that matter."""
+    written = [part.split('"')[1] for part in form.object.split(",") if '"' in part]
+    others = [key for key in written if key not in (form.name_key, *form.arguments_keys)]
+    return (
+        SPACE + literal("{") + SPACE + maybe(_member("id", "type", *others) + _SCALAR + _COMMA, 2)
+    )
+
+
+def header(form: CallForm, template: str, name: Pattern | None = None) -> Pattern:
+    """A call up to its name, and as much more as tells it from prose."""
+    if form.object:
+        named = _member(form.name_key) + _QUOTE + (name or QUOTED_NAME) + _QUOTE
+        found = pattern(template) + _object_start(form) + named
+        if form.only_at_start:  # An answer in JSON may start in the same way.
+            proof = _COMMA + _member(*form.arguments_keys)
+            return found + (proof if name else ahead(proof + literal("{")))
+        return found
+    fields: Mapping[str, Pattern] = PLACEHOLDERS | ({"{name}": name} if name else {})
+    found = pattern(template, fields)
+    ends_in_name = template.rstrip().endswith("{name}")
+    if form.parameter:
+        if "|" in template and not ends_in_name:  # Special tokens: prose does not spell those.
+            return found
+        openers = [literal(templates.lead(opener)) for opener in form.parameter.open]
+        body = [*openers, *map(pattern, shortened(form.close))]
+        return found + ahead(SPACE + either(body if ends_in_name else [*body, ending(STOPPED)]))
+    if form.arguments == "python":
+        return found + ahead(literal("(") + SPACE + either([KEYWORD, literal(")")]))
+    return found + ahead(SPACE + literal("{")) if ends_in_name else found
+
+
+def unnamed_header(form: CallForm, template: str) -> Pattern:
+    return pattern(template) + _object_start(form) + _member(*form.arguments_keys)
+
+
+def _start_call(variant: int) -> Action:
+    def action(run: Run) -> None:
+        form, name = run.format.calls[variant], run.captures.get("name", "")
+        if run.cut and run.text.endswith(name):  # Half a name is no call that a client could use.
+            run.read_to(len(run.text))
+            run.mode = "stopped"
+            return
+        run.signal(START, name, run.first_age)
+        run.variant = variant
+        run.mode = "parameters" if form.parameter else "object" if form.object else "arguments"
+
+    return action
+
+
+def _start_unnamed_call(variant: int) -> Action:
+    def action(run: Run) -> None:
+        run.signal(UNNAMED, number=run.first_age)
+        run.emit(RAW, run.matched)
+        run.mode, run.variant, run.unnamed, run.begun = "arguments", variant, True, True
+
+    return action
+
+
+def _call_rules(form: CallForm, variant: int, before: Pattern, begin: str) -> list[Rule]:
+    """The rules that open a call. A cut inside one, after its marker, shows no markup."""
+    rules = []
+    for opener in form.open + form.also:
+        template = begin + opener
+        headers = [(header(form, template), _start_call(variant))]
+        if form.object:
+            unnamed = unnamed_header(form, template) + ahead(literal("{"))
+            headers.append((unnamed, _start_unnamed_call(variant)))
+        for found, action in headers:
+            if before is not NOTHING:
+                rules.append((before + (found if begin else cuttable(found, CUT)), action))
+            else:
+                marked = starting(templates.lead(template)) + cuttable(found, CUT)
+                rules.append((framing(template) + marked, action))
+    return rules
+
+
+def first_call_rules(format: Format, *, at_start: bool) -> list[Rule]:
+    rules = []
+    for variant, form in enumerate(format.calls):
+        if form.only_at_start != at_start:
+            continue
+        for begin in form.begin:
+            if at_start:
+                rules += _call_rules(form, variant, SPACE, begin or " ")
+                continue
+            rules += _call_rules(form, variant, NOTHING, begin)
+            if begin.rstrip().endswith("["):  # An empty list says that no call is needed.
+                rules.append((framing(begin) + pattern(begin + form.end), goto("content")))
+    return rules
+
+
+def _closers(form: CallForm) -> list[Pattern]:
+    return [pattern(closer) for closer in shortened(form.close)]
+
+
+def _no_arguments(run: Run) -> None:
+    run.emit(ARGUMENTS, "{}")
+    run.mode = "closing"
+
+
+def _arguments(context: Context) -> Mode:
+    form = context.format.calls[context.variant]
+    opener, mode = ("(", "keywords") if form.arguments == "python" else ("{", "value")
+    rules: list[Rule] = [(BLANKS, ignore), (ahead(literal(opener)), goto(mode))]
+    return Mode([*rules, (ahead(either(_closers(form))), _no_arguments)], fail)
+
+
+def _name_last(run: Run) -> None:
+    if run.unnamed:
+        run.signal(NAME, run.captures["name"])
+        run.unnamed = False
+    else:
+        fail(run)
+
+
+def _enter_arguments(run: Run) -> None:
+    if run.begun:
+        fail(run)
+    else:
+        run.mode, run.begun = "arguments", True
+
+
+def _close_object(run: Run) -> None:
+    if run.unnamed:
+        fail(run)
+        return
+    run.emit(ARGUMENTS, "" if run.begun else "{}")
+    run.mode = "closing"
+
+
+def _leave_object_open(run: Run) -> None:
+    """The last brace is forgiven once the name and the arguments are whole."""
+    (_close_object if run.begun else fail)(run)
+
+
+def _object(context: Context) -> Mode:
+    """The members of `{"name": ..., "arguments": ...}` that follow the first."""
+    form = context.format.calls[context.variant]
+    arguments = _COMMA + _member(*form.arguments_keys)
+    after = [*_closers(form), *map(pattern, filter(None, [form.end])), ending()]
+    rules: list[Rule] = [
+        (arguments + literal("null"), ignore),
+        (arguments, _enter_arguments),
+        (_COMMA + _member(form.name_key) + _QUOTE + QUOTED_NAME + _QUOTE, _name_last),
+        (_COMMA + _SHORT_STRING + _COLON + _SCALAR + ahead(chars(r"^\w.+\-")), _other_member),
+        (SPACE + literal("}"), _close_object),
+        (ahead(SPACE + cuttable(either(after))), _leave_object_open),
+        (BLANKS, ignore),
+    ]
+    return Mode(rules, fail)
+
+
+def _other_member(run: Run) -> None:
+    """Beside no arguments at all, a strange member may be an argument that lost its place."""
+    form, key = run.format.calls[run.variant], run.matched.split('"')[1]
+    if not run.begun and key not in ("id", "type") and f'"{key}"' not in form.object:
+        fail(run)
+
+
+def _complete(run: Run) -> None:
+    end_call(run, "complete")
+
+
+def _closing(context: Context) -> Mode:
+    """The arguments are whole, so only debris of more JSON can still spoil the call."""
+    form = context.format.calls[context.variant]
+    if not form.close:
+        return Mode([(NOTHING, _complete)])
+    rules: list[Rule] = [(SPACE + cuttable(closer), _complete) for closer in _closers(form)]
+    return Mode([*rules, (ahead(SPACE + chars(r'}\],"')), fail)], _complete)
+
+
+def _leave_calls(framing: str = "") -> Action:
+    def action(run: Run) -> None:
+        run.mode, run.variant, run.framing = "between", 0, framing
+
+    return action
+
+
+def _next_call_rules(context: Context) -> list[Rule]:
+    form = context.format.calls[context.variant]
+    before = SPACE + maybe(cuttable(pattern(form.separator), CUT)) + SPACE
+    return _call_rules(form, context.variant, before, "")
+
+
+def _after_call(context: Context) -> Mode:
+    format = context.format
+    form = format.calls[context.variant]
+    ends = [either(map(pattern, format.turn_end)) + SPACE + ending(), ending()]
+    rules: list[Rule] = [(SPACE + either(ends), _leave_calls())]
+    if form.end:
+        closer = cuttable(either(map(pattern, shortened([form.end]))))
+        rules.append((SPACE + closer, _leave_calls(trailing(form.end))))
+    rules += _next_call_rules(context)
+    if len(form.separator.strip()) > 1:
+        rules.append((SPACE + cuttable(pattern(form.separator)), _leave_calls()))
+    return Mode(rules, _leave_calls())
+
+
+def _end_malformed(run: Run) -> None:
+    end_call(run, "malformed")
+
+
+def _malformed(context: Context) -> Mode:
+    """Pass over the rest of a broken call, up to a marker that cannot be part of it."""
+    form = context.format.calls[context.variant]
+    rules: list[Rule] = [(closer, _end_malformed) for closer in _closers(form)]
+    resumes = [header(form, opener) for opener in form.open if form.arguments != "python"]
+    if len(form.end.strip()) > 1:
+        resumes.append(pattern(form.end))
+    return Mode([*rules, (ahead(either(resumes)), _end_malformed)], _end_malformed, text=ignore)
+
+
+MODES = {
+    "arguments": _arguments,
+    "object": _object,
+    "closing": _closing,
+    "after_call": _after_call,
+    "malformed": _malformed,
+}
