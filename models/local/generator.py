@@ -1,0 +1,134 @@
+"""The step loop: schedule, run, sample, record. It blocks, and belongs to one thread."""
+
+from collections.abc import Hashable
+from itertools import count, islice
+
+import torch
+
+from tokentape.models.engine import Progress
+from tokentape.models.local.batch import Runner, Span
+from tokentape.models.local.drafts import Draft, Drafter
+from tokentape.models.local.pages import PagePool
+from tokentape.models.local.sampler import Pick, Row, Sampler
+from tokentape.models.local.scheduler import Limits, Scheduler
+from tokentape.models.local.sequence import Sequence
+from tokentape.models.transcript import GrammarFault, Order, failure_from
+from tokentape.models.vocabulary import Vocabulary
+
+
+class Generator:
+    def __init__(
+        self, runner: Runner, vocabulary: Vocabulary, limits: Limits, device: torch.device
+    ) -> None:
+        self._runner = runner
+        self._vocabulary = vocabulary
+        self._limits = limits
+        self._pool = PagePool(runner.page_count, runner.page_size)
+        self._scheduler = Scheduler(self._pool, limits)
+        self._sampler = Sampler(vocabulary.size, device)
+        self._drafter = Drafter()
+        self._sequences: dict[Hashable, Sequence] = {}
+        self._arrivals = count()
+        self._ended: list[Progress] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences or self._ended)
+
+    def add(self, order: Order) -> None:
+        self.drop(order.key)
+        sequence = Sequence(order, self._vocabulary, next(self._arrivals))
+        try:
+            sequence.skip_forced()
+        except GrammarFault as error:
+            sequence.end = failure_from(error)
+        if sequence.end is None:
+            self._sequences[order.key] = sequence
+            self._scheduler.add(sequence)
+        elif progress := sequence.progress():
+            self._ended.append(progress)
+
+    def cached_tokens(self, key: Hashable) -> int:
+        """Safe to call from another thread."""
+        sequence = self._sequences.get(key)
+        return (sequence and sequence.cached_tokens) or 0
+
+    def drop(self, key: Hashable) -> None:
+        if sequence := self._sequences.pop(key, None):
+            self._scheduler.remove(sequence)
+            self._drafter.retire(sequence)
+
+    @torch.inference_mode()
+    def step(self) -> list[Progress]:
+        plan = self._scheduler.schedule()
+        try:
+            if plan:
+                self._run(plan)
+        except Exception as error:
+            failure = failure_from(error)
+            for sequence in plan:
+                sequence.end = failure
+            self._scheduler.restart()
+        reports, self._ended = self._ended, []
+        for sequence in plan:
+            if progress := sequence.progress():
+                reports.append(progress)
+            if sequence.end is not None:
+                self.drop(sequence.key)
+        return reports
+
+    def _run(self, plan: dict[Sequence, int]) -> None:
+        # A drafted token costs one row, and saves its share of a step if it is right.
+        busy = sum(plan.values())
+        least_chance = busy / (busy + self._limits.free_rows)
+        spans, rows, drafts = [], [], {}
+        for sequence, length in plan.items():
+            draft = Draft([], [])
+            if length == sequence.pending:
+                draft = self._draft(sequence, least_chance)
+            start, drafts[sequence] = sequence.computed, draft
+            tokens = sequence.tokens[start : start + length] + draft.tokens
+            wanted = [length - 1 + decision.offset for decision in draft.decisions]
+            spans.append(Span(tokens, start, sequence.table.pages, wanted))
+            rows += [
+                Row(sequence, sequence.produced + at.offset, at.mask) for at in draft.decisions
+            ]
+
+        logits = self._runner.logits(spans)
+        picks = iter(self._sampler.sample(logits, rows) if rows else [])
+        for sequence, draft in drafts.items():
+            sequence.computed += plan[sequence]
+            try:
+                self._record(sequence, draft, list(islice(picks, len(draft.decisions))))
+            except Exception as error:
+                sequence.end = failure_from(error)
+            self._pool.share(sequence.table, sequence.tokens, sequence.computed)
+
+    def _draft(self, sequence: Sequence, least_chance: float) -> Draft:
+        try:
+            draft = self._drafter.draft(sequence, least_chance)
+        except Exception as error:
+            # Its tokens are computed all the same: another sequence may be counting on its pages.
+            sequence.end = failure_from(error)
+            return Draft([], [])
+        if self._pool.grow(sequence.table, len(sequence.tokens) + len(draft.tokens)):
+            return draft
+        return Draft([], draft.decisions[:1])
+
+    def _record(self, sequence: Sequence, draft: Draft, picks: list[Pick]) -> None:
+        settled = len(sequence.tokens)
+        for decision, (token, logprob, alternatives) in zip(draft.decisions, picks, strict=True):
+            if sequence.end or sequence.tokens[settled:] != draft.tokens[: decision.offset]:
+                return
+            sequence.computed = settled + decision.offset
+            sequence.is_streaming = True
+            if token is None:
+                raise ArithmeticError("the model's logits are not finite")
+            if decision.guess:
+                self._drafter.learn(decision.guess, token)
+            entry = None
+            if sequence.sampling.logprobs is not None:
+                others = [(self._vocabulary.bytes_of(id_), value) for id_, value in alternatives]
+                entry = self._vocabulary.logprob(token, logprob, others)
+            sequence.accept(token, entry)
+            sequence.skip_forced()

@@ -1,0 +1,102 @@
+"""Text to tokens and back, with people's text kept apart from the model's control tokens."""
+
+import codecs
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import orjson
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
+
+from tokentape.schemas.base import Json
+
+_BREAK = "\ufdd0\ufdef"
+"""Two noncharacters. Put inside a control token's spelling, they hide it from the template and
+from the tokenizer's search for added tokens, and the tokenizer's next stage removes them."""
+_MARKER_SHAPE = re.compile(r"<.+>|\[.+\]")
+_LOWEST_LOGPROB = -9999.0
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, stop_tokens: Sequence[int], rows: int | None) -> None:
+        """`rows` is the size of the model's embedding, which need not be the tokenizer's."""
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self._tokenizer = tokenizer
+        self.for_grammars = LLTokenizer(tokenizer.to_str(), eos_token=list(stop_tokens))
+        self.stop_tokens = frozenset(stop_tokens)
+        self.size = min(self.for_grammars.vocab_size, rows or self.for_grammars.vocab_size)
+
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_tokens = {
+            token.content: id_
+            for id_, token in added.items()
+            if self.for_grammars.is_special_token(id_)
+        }
+        """The tokens that a grammar has to name by id."""
+        controls = [
+            re.escape(token.content[0]) + f"(?={re.escape(token.content[1:])})"
+            for token in added.values()
+            if len(token.content) > 1 and (token.special or _MARKER_SHAPE.fullmatch(token.content))
+        ]
+        self._control_start = re.compile("|".join(controls) or "(?!)")
+
+    def defuse(self, value: Any) -> Any:
+        """A copy of JSON-like data in whose strings `encode` finds no control token."""
+        if isinstance(value, str):
+            return self._control_start.sub(rf"\g<0>{_BREAK}", value)
+        if isinstance(value, dict):
+            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.defuse(item) for item in value]
+        return value
+
+    def readable(self, text: str) -> str:
+        """Text that holds defused parts, as people wrote it."""
+        return text.replace(_BREAK, "")
+
+    def encode(self, text: str) -> list[int]:
+        tokenizer = self._mending_tokenizer if _BREAK in text else self._tokenizer
+        # The batch form is the one that lets other threads run.
+        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.for_grammars.decode_bytes([token])
+
+    def logprob(self, token: int, value: float, others: Iterable[tuple[bytes, float]]) -> Json:
+        """An entry of Chat's `logprobs.content`."""
+        alternatives = [_logprob(*other) for other in others]
+        return _logprob(self.bytes_of(token), value) | {"top_logprobs": alternatives}
+
+    @cached_property
+    def _mending_tokenizer(self) -> Tokenizer:
+        data = orjson.loads(self._tokenizer.to_str())
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
+        steps += filter(None, [data["normalizer"]])
+        data["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in data["added_tokens"]:
+            token["normalized"] = False  # Or it would be looked for after the mending.
+        return Tokenizer.from_str(orjson.dumps(data).decode())
+
+
+class Speller:
+    """Turns one sequence's tokens into text, holding back a character until it is whole."""
+
+    def __init__(self, vocabulary: Vocabulary, earlier: list[int]) -> None:
+        self._bytes_of = vocabulary.bytes_of
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder.decode(vocabulary.for_grammars.decode_bytes(earlier))
+
+    def spell(self, tokens: Iterable[int]) -> list[str]:
+        return [self._decoder.decode(self._bytes_of(token)) for token in tokens]
+
+
+def _logprob(raw: bytes, value: float) -> Json:
+    return {
+        "token": raw.decode(errors="replace"),
+        "logprob": max(value, _LOWEST_LOGPROB),
+        "bytes": list(raw),
+    }
