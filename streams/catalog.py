@@ -8,7 +8,7 @@ from functools import cached_property
 from tokentape.schemas.base import OperatorError, Value
 from tokentape.schemas.codec import decode, encode
 from tokentape.schemas.ids import model_key
-from tokentape.streams.log.base import Entry, Log, Topic
+from tokentape.streams.log.base import FILLER_KEY, Entry, Log, Topic
 from tokentape.streams.unreadable import set_aside
 
 CATALOG = Topic("catalog", "compacted")
@@ -92,6 +92,8 @@ async def discover(log: Log) -> AsyncGenerator[ModelTopics, None]:
 def _decoded(batch: list[Entry]) -> list[ModelTopics]:
     models = []
     for entry in batch:
+        if entry.key == FILLER_KEY:
+            continue
         with set_aside(CATALOG, entry):
             models.append(ModelTopics.model_validate(decode(entry.value)))
     return models
