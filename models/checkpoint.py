@@ -43,7 +43,10 @@ class Checkpoint:
         self.template = self._template(source, tokenizer)
         shipped = files(__package__) / "templates" / f"{self.format.name}.jinja"
         is_chatml = "<|im_start|>" in source and settings.chat_template is None
-        if is_chatml and not self.template.shows_tools and shipped.is_file():
+        self.has_shipped_template = (
+            is_chatml and not self.template.shows_tools and shipped.is_file()
+        )
+        if self.has_shipped_template:
             self.template = self._template(shipped.read_text("utf-8"), tokenizer)
 
     def fetch_weights(self) -> None:

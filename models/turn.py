@@ -26,6 +26,7 @@ _RANGES = {
     "logprobs": (0, 20),
 }
 _LARGEST_BIAS = 100
+_UNTRAINED_BUDGET = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,13 +148,24 @@ class Planner:
                 tool_choice=chat.tool_choice,
                 parallel_tool_calls=chat.parallel_tool_calls,
                 response_format=chat.response_format,
-                reasoning_budget=chat.reasoning_budget,
+                reasoning_budget=self._reasoning_budget(chat),
                 force_reasoning=_must_reason(chat),
                 hold_shape=self._hold_shape,
                 special_tokens=self._vocabulary.special_tokens,
             )
         except (GrammarError, FormatError) as error:
             raise Refusal(str(error), param=_constraint(chat)) from error
+
+    def _reasoning_budget(self, chat: Chat) -> int | None:
+        # A model on a shipped template never learnt to reason. Offered an opener by a grammar, it
+        # takes it and never closes it.
+        is_untrained = self._checkpoint.has_shipped_template
+        if chat.reasoning_budget is not None:
+            return chat.reasoning_budget
+        if chat.thinking:
+            return _UNTRAINED_BUDGET if is_untrained else None
+        is_constrained = chat.tools or chat.response_format
+        return 0 if is_constrained and (is_untrained or chat.thinking is False) else None
 
     def _compile(self, grammar: str, param: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
