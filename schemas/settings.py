@@ -113,7 +113,7 @@ class EngineSettings(Settings):
 
 class WorkerSettings(Settings):
     max_open: int = Field(
-        2048, ge=1, description="Responses that a worker holds at once; more get a 429."
+        2048, ge=1, description="Responses that a worker holds at once; more wait on the log."
     )
     abandon_seconds: float = Field(
         30, gt=0, description="Foreground work is cancelled after this long with no subscriber."
@@ -132,6 +132,50 @@ class JobSettings(Settings):
 class EdgeSettings(Settings):
     host: str = Field("127.0.0.1", description="Address to bind.")
     port: int = Field(8000, ge=0, le=65535, description="Port to bind.")
+    api_keys: SecretStr | None = Field(
+        None, description="API keys, as TENANT:KEY,... Needed for any address but loopback."
+    )
+    api_keys_file: FilePath | None = Field(None, description="More keys, one TENANT:KEY a line.")
+    allowed_origins: str | None = Field(
+        None, description="Web pages that may call the edge, as https://HOST,..."
+    )
+    reasoning_field: Literal["reasoning", "reasoning_content"] = Field(
+        "reasoning", description="The field in which Chat Completions gives reasoning."
+    )
+    audit_unstored: bool = Field(
+        False, description="Keep audit records of responses sent with store=false too."
+    )
+    max_in_flight: int = Field(
+        2048, ge=1, description="Unfinished responses of a model, batches aside; more get a 429."
+    )
+    max_subscriptions: int = Field(1024, ge=1, description="Subscriptions on one websocket.")
+    heartbeat_seconds: float = Field(15, gt=0, description="How often open streams are pinged.")
+    slow_reader_seconds: float = Field(
+        30, gt=0, description="A subscriber that reads nothing for this long is dropped."
+    )
+    worker_timeout_seconds: float = Field(
+        15, gt=1, description="With no sign of a worker for this long, new requests get a 503."
+    )
+    stall_seconds: float = Field(
+        300, gt=1, description="Begun foreground responses wait this long for a worker to return."
+    )
+    drain_seconds: float = Field(
+        20, ge=0, description="How long open streams may go on once the edge is told to stop."
+    )
+    audit_key_file: FilePath | None = Field(
+        None, description="Ed25519 private key that signs audit exports. Default: one under --data."
+    )
+
+
+class MonitorSettings(Settings):
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="Serve /metrics, /health and /ready on this port."
+    )
+    metrics_host: str = Field("127.0.0.1", description="Address for that port, which needs no key.")
+    log_format: Literal["text", "json"] = Field("text", description="Form of the log output.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="At info there is a line for each response."
+    )
 
 
 class ClientSettings(Settings):
