@@ -68,4 +68,7 @@ class Engine(Protocol[Plan]):
         Generation advances only while this is called, which is the worker's back-pressure.
         """
 
+    def cache_use(self) -> float:
+        """The share of the KV cache that running sequences hold, or NaN if it is not ours."""
+
     async def close(self) -> None: ...

@@ -5,7 +5,7 @@ import re
 import secrets
 from typing import NamedTuple
 
-_RESPONSE_ID = re.compile(r"resp_([0-9a-f]{8})([0-9a-f]{3})[0-9a-f]{24}")
+RESPONSE_ID = re.compile(r"resp_([0-9a-f]{8})([0-9a-f]{3})[0-9a-f]{24}")
 
 
 class Place(NamedTuple):
@@ -33,5 +33,5 @@ def response_id(place: Place, derived_from: tuple[str, ...] = ()) -> str:
 
 
 def place_of(response_id: str) -> Place | None:
-    match = _RESPONSE_ID.fullmatch(response_id)
+    match = RESPONSE_ID.fullmatch(response_id)
     return Place(match[1], int(match[2], 16)) if match else None

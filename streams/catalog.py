@@ -1,5 +1,6 @@
 """The served models and their topics. Workers register a model; other roles discover it."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -8,7 +9,7 @@ from functools import cached_property
 from tokentape.schemas.base import OperatorError, Value
 from tokentape.schemas.codec import decode, encode
 from tokentape.schemas.ids import model_key
-from tokentape.streams.log.base import FILLER_KEY, Entry, Log, Topic
+from tokentape.streams.log.base import FILLER_KEY, Entry, Log, LogUnavailable, Topic
 from tokentape.streams.unreadable import set_aside
 
 CATALOG = Topic("catalog", "compacted")
@@ -87,6 +88,16 @@ async def discover(log: Log) -> AsyncGenerator[ModelTopics, None]:
                 if topics.key not in seen:
                     seen.add(topics.key)
                     yield topics
+
+
+async def is_reachable(log: Log) -> bool:
+    """Whether the log answers promptly, which is what makes a role ready."""
+    try:
+        async with asyncio.timeout(2):
+            await log.bounds(CATALOG, 0)
+    except (LogUnavailable, TimeoutError):
+        return False
+    return True
 
 
 def _decoded(batch: list[Entry]) -> list[ModelTopics]:

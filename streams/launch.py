@@ -7,11 +7,17 @@ from typing import Any
 
 from tokentape.models.engine import Engine
 from tokentape.models.load import load_engine
-from tokentape.schemas.settings import EdgeSettings, EngineSettings, LogSettings, WorkerSettings
+from tokentape.schemas.settings import (
+    EdgeSettings,
+    EngineSettings,
+    LogSettings,
+    MonitorSettings,
+    WorkerSettings,
+)
 from tokentape.streams.catalog import ModelTopics, register
 from tokentape.streams.edge.server import bind, run_edge
 from tokentape.streams.log.base import Log
-from tokentape.streams.process import check_log, configure_logging, run_until_signalled
+from tokentape.streams.process import Process
 from tokentape.streams.processor.role import run_processor
 from tokentape.streams.tasks import task_group
 from tokentape.streams.worker.role import run_worker
@@ -20,31 +26,34 @@ logger = logging.getLogger(__name__)
 
 
 def serve(
-    log: LogSettings, engine: EngineSettings, worker: WorkerSettings, edge: EdgeSettings
+    log: LogSettings,
+    monitor: MonitorSettings,
+    engine: EngineSettings,
+    worker: WorkerSettings,
+    edge: EdgeSettings,
 ) -> None:
-    configure_logging()
-    listener = bind(edge)
-    check_log(log)
+    process, listener = Process(log, monitor), bind(edge)
+    process.check_log()
     loaded = load_engine(engine, shares_process=True)
-    run_until_signalled(log, lambda opened: run_all(opened, log, loaded, worker, edge, listener))
+    process.run(lambda opened: run_all(opened, log, loaded, worker, edge, listener))
 
 
-def worker(log: LogSettings, engine: EngineSettings, worker: WorkerSettings) -> None:
-    configure_logging()
-    check_log(log)
+def worker(
+    log: LogSettings, monitor: MonitorSettings, engine: EngineSettings, worker: WorkerSettings
+) -> None:
+    process = Process(log, monitor)
+    process.check_log()
     loaded = load_engine(engine, shares_process=False)
-    run_until_signalled(log, lambda opened: run_worker(opened, loaded, worker, log))
+    process.run(lambda opened: run_worker(opened, loaded, worker, log))
 
 
-def processor(log: LogSettings) -> None:
-    configure_logging()
-    run_until_signalled(log, run_processor)
+def processor(log: LogSettings, monitor: MonitorSettings) -> None:
+    Process(log, monitor).run(run_processor)
 
 
-def edge(log: LogSettings, edge: EdgeSettings) -> None:
-    configure_logging()
-    listener = bind(edge)
-    run_until_signalled(log, lambda opened: run_edge(opened, edge, log.data.expanduser(), listener))
+def edge(log: LogSettings, monitor: MonitorSettings, edge: EdgeSettings) -> None:
+    process, listener = Process(log, monitor), bind(edge)
+    process.run(lambda opened: run_edge(opened, edge, log.data.expanduser(), listener))
 
 
 async def run_all(

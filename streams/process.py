@@ -1,4 +1,4 @@
-"""The life of a server process: its event loop, its log output and its signals."""
+"""The life of a server process: its event loop, its monitoring port and its signals."""
 
 import asyncio
 import gc
@@ -6,41 +6,47 @@ import logging
 import os
 import signal
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import uvloop
 
-from tokentape.schemas.settings import LogSettings
+from tokentape.schemas.settings import LogSettings, MonitorSettings
+from tokentape.streams.listening import listen
 from tokentape.streams.log.base import Log
 from tokentape.streams.log.connect import open_log
+from tokentape.streams.log_output import configure_logging
+from tokentape.streams.monitor import monitoring
 
 logger = logging.getLogger(__name__)
 
-
-def configure_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tokentape").setLevel(logging.INFO)
+Role = Callable[[Log], Awaitable[None]]
 
 
-def check_log(settings: LogSettings) -> None:
-    """Fail on a wrong address or a busy folder now, not after minutes of loading a model."""
+class Process:
+    def __init__(self, log: LogSettings, monitor: MonitorSettings) -> None:
+        configure_logging(monitor)
+        self._log_settings = log
+        port = monitor.metrics_port
+        self._metrics_listener = listen(monitor.metrics_host, port) if port else None
 
-    async def touch() -> None:
-        async with open_log(settings):
-            pass
+    def check_log(self) -> None:
+        """Fail on a wrong address or a busy folder now, not after minutes of loading a model."""
 
-    uvloop.run(touch())
+        async def touch() -> None:
+            async with open_log(self._log_settings):
+                pass
 
+        uvloop.run(touch())
 
-def run_until_signalled(settings: LogSettings, role: Callable[[Log], Awaitable[None]]) -> None:
-    """The first SIGINT or SIGTERM cancels the role, which then drains. A second one exits."""
+    def run(self, role: Role) -> None:
+        """The first SIGINT or SIGTERM cancels the role, which then drains. A second one exits."""
+        # Tokens are many small objects in no cycles, so frequent collections would find nothing.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 20)
+        uvloop.run(self._until_signalled(role))
 
-    async def on_log() -> None:
-        async with open_log(settings) as log:
-            await role(log)
-
-    async def main() -> None:
-        task = asyncio.create_task(on_log())
+    async def _until_signalled(self, role: Role) -> None:
+        task = asyncio.create_task(self._on_log(role))
 
         def stop(number: int) -> None:
             if task.cancelling():
@@ -53,7 +59,8 @@ def run_until_signalled(settings: LogSettings, role: Callable[[Log], Awaitable[N
         with suppress(asyncio.CancelledError):
             await task
 
-    # Tokens are many small objects in no cycles, so frequent collections would find nothing.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
-    uvloop.run(main())
+    async def _on_log(self, role: Role) -> None:
+        async with open_log(self._log_settings) as log, AsyncExitStack() as stack:
+            if self._metrics_listener:
+                await stack.enter_async_context(monitoring(log, self._metrics_listener))
+            await role(log)

@@ -4,13 +4,10 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from prometheus_client import Counter
-
 from tokentape.streams.log.base import Entry, Topic
+from tokentape.streams.metrics import UNREADABLE
 
 logger = logging.getLogger(__name__)
-
-UNREADABLE = Counter("tokentape_unreadable_entries", "Log entries that were set aside.", ["topic"])
 
 MISSHAPEN = (ValueError, TypeError, LookupError)
 """What reading JSON of the wrong shape raises. Pydantic's errors are among them."""

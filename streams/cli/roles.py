@@ -1,42 +1,54 @@
 """The commands that run the service."""
 
 from tokentape.schemas.base import OperatorError
-from tokentape.schemas.settings import EdgeSettings, EngineSettings, LogSettings, WorkerSettings
+from tokentape.schemas.settings import (
+    EdgeSettings,
+    EngineSettings,
+    LogSettings,
+    MonitorSettings,
+    WorkerSettings,
+)
 from tokentape.streams.cli.options import with_settings
 
 
 @with_settings
 def serve(
-    engine: EngineSettings, log: LogSettings, edge: EdgeSettings, worker: WorkerSettings
+    engine: EngineSettings,
+    log: LogSettings,
+    edge: EdgeSettings,
+    worker: WorkerSettings,
+    monitor: MonitorSettings,
 ) -> None:
     """Run every role in one process, on the embedded log unless --kafka is given."""
     from tokentape.streams import launch
 
-    launch.serve(log, engine, worker, edge)
+    launch.serve(log, monitor, engine, worker, edge)
 
 
 @with_settings
-def worker(engine: EngineSettings, log: LogSettings, worker: WorkerSettings) -> None:
+def worker(
+    engine: EngineSettings, log: LogSettings, worker: WorkerSettings, monitor: MonitorSettings
+) -> None:
     """Run a worker on Kafka: it loads the model and writes raw tokens."""
     from tokentape.streams import launch
 
-    launch.worker(_on_kafka(log), engine, worker)
+    launch.worker(_on_kafka(log), monitor, engine, worker)
 
 
 @with_settings
-def processor(log: LogSettings) -> None:
+def processor(log: LogSettings, monitor: MonitorSettings) -> None:
     """Run a processor on Kafka: it parses tokens, archives responses and runs batch jobs."""
     from tokentape.streams import launch
 
-    launch.processor(_on_kafka(log))
+    launch.processor(_on_kafka(log), monitor)
 
 
 @with_settings
-def edge(log: LogSettings, edge: EdgeSettings) -> None:
+def edge(log: LogSettings, edge: EdgeSettings, monitor: MonitorSettings) -> None:
     """Run an edge on Kafka: it serves HTTP, SSE and websockets."""
     from tokentape.streams import launch
 
-    launch.edge(_on_kafka(log), edge)
+    launch.edge(_on_kafka(log), monitor, edge)
 
 
 def _on_kafka(log: LogSettings) -> LogSettings:

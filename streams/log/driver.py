@@ -13,8 +13,6 @@ from collections.abc import Collection, Iterable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, Protocol
 
-from prometheus_client import Counter
-
 from tokentape.schemas.base import Json, OperatorError
 from tokentape.schemas.codec import decode, encode
 from tokentape.streams.log.base import (
@@ -26,7 +24,8 @@ from tokentape.streams.log.base import (
     Log,
     LogUnavailable,
 )
-from tokentape.streams.unreadable import MISSHAPEN, UNREADABLE
+from tokentape.streams.metrics import SKIPPED_SNAPSHOTS, UNREADABLE
+from tokentape.streams.unreadable import MISSHAPEN
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +37,6 @@ STOP_SECONDS = 1.0
 """How long a last snapshot may hold up a handover."""
 INBOX_BYTES = 4 << 20
 _ENTRY_OVERHEAD = 200
-
-SKIPPED_SNAPSHOTS = Counter(
-    "tokentape_oversized_snapshots", "Snapshots that were too large to save.", ["fold"]
-)
 
 
 class SnapshotTable(Protocol):

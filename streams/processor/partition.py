@@ -12,6 +12,7 @@ from tokentape.streams.outbox import Outbox
 from tokentape.streams.processor.archiver import Archiver
 from tokentape.streams.processor.fold import TapeFold
 from tokentape.streams.processor.response import failed
+from tokentape.streams.processor.tally import Tally
 from tokentape.streams.readers import TapeReader
 
 TOO_LARGE = failed("output_too_large", "One step of this response was too large for the log.")
@@ -25,6 +26,7 @@ class PartitionProcessor:
         self._covered: int = state["covered"] if state else 0
         """The tape before this offset has had its delta frames."""
         self._fold = TapeFold(state and state["fold"])
+        self._tally = Tally(topics.model)
         self._deltas = Outbox(log, topics.deltas, partition)
         mark = Mark.of(state["mark"]) if state else Mark()
         self._archiver = Archiver(log, topics, partition, mark, self._deltas)
@@ -45,6 +47,7 @@ class PartitionProcessor:
         )
         self._covered = frame["end"]
         await self._deltas.send(self._encode(frame))
+        self._tally.count(frame)
         if frame["groups"]:
             self._archiver.wake()
 

@@ -3,6 +3,7 @@
 from contextlib import aclosing
 
 from tokentape.schemas.base import Json
+from tokentape.streams.audit.ledger import sealer_spec
 from tokentape.streams.catalog import ModelTopics, discover
 from tokentape.streams.log.base import Fold, FoldSpec, Log
 from tokentape.streams.processor.partition import PartitionProcessor
@@ -21,3 +22,4 @@ async def run_processor(log: Log) -> None:
     async with task_group() as folds, aclosing(discover(log)) as models:
         async for topics in models:
             folds.create_task(log.run(tape_fold(log, topics)))
+            folds.create_task(log.run(sealer_spec(log, topics)))

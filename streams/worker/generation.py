@@ -10,6 +10,8 @@ from tokentape.schemas.base import Failure
 from tokentape.schemas.chat import Prompting
 from tokentape.schemas.requests import Close, Outcome, Submit
 from tokentape.schemas.tokens import Stopped
+from tokentape.streams.clock import seconds_since
+from tokentape.streams.metrics import FIRST_TOKEN, TOKENS
 from tokentape.streams.turns import turn_parser
 from tokentape.streams.worker.recovery import LoggedTokens
 from tokentape.streams.worker.tape_writer import TapeWriter, encode_event
@@ -38,6 +40,7 @@ class Choice:
 class Generations:
     def __init__(self, engine: Engine[Any], tape: TapeWriter) -> None:
         self._engine, self._tape = engine, tape
+        self._model = engine.card.name
         self.turns: dict[str, Turn] = {}
 
     def hold(self, request: Submit) -> Turn:
@@ -76,6 +79,8 @@ class Generations:
             cached = end.cached_tokens if isinstance(end, Finish) else self._engine.drop(choice)
             end = Finish("stop", cached_tokens=cached)
         if ids:
+            if not (choice.position or choice.index or request.batch):
+                FIRST_TOKEN.labels(self._model).observe(seconds_since(request.at))
             self._tape.write_run(
                 (request.id, request.turn, choice.index, choice.position, ids, texts, logprobs)
             )
@@ -114,6 +119,8 @@ class Generations:
             cached_tokens=finish.cached_tokens,
         )
         self._tape.write(encode_event(stopped))
+        if choice.index == 0:
+            TOKENS.labels(self._model, "cached").inc(finish.cached_tokens)
         del turn.choices[choice.index]
         if not turn.choices:
             self.release(turn.request.id)

@@ -13,7 +13,9 @@ from tokentape.schemas.requests import REQUEST, Close, Note, Outcome, Request, S
 from tokentape.schemas.settings import WorkerSettings
 from tokentape.schemas.tokens import Resumed
 from tokentape.streams.catalog import ModelTopics
+from tokentape.streams.clock import seconds_since
 from tokentape.streams.log.base import Entry, Log
+from tokentape.streams.metrics import LAG, TAKEOVERS, TOKENS
 from tokentape.streams.tasks import together
 from tokentape.streams.unreadable import set_aside
 from tokentape.streams.worker.admission import Admission, admit, failure_of, refuse
@@ -53,13 +55,14 @@ class Worker:
     one_suspect: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
-    def is_full(self) -> bool:
-        return sum(len(reign.generations.turns) for reign in self.reigns) >= self.settings.max_open
+    def open_responses(self) -> int:
+        # A copy, since Prometheus may ask from another thread.
+        return sum(len(reign.generations.turns) for reign in tuple(self.reigns))
 
 
 class Reign:
     def __init__(self, worker: Worker, partition: int, inheritance: Inheritance) -> None:
-        self._worker, self._partition = worker, partition
+        self._worker, self._partition, self._model = worker, partition, worker.topics.model
         self._log, self._requests = worker.log, worker.topics.requests
         pins = {response_id: turn.since for response_id, turn in inheritance.turns.items()}
         if inheritance.stalls:
@@ -112,6 +115,8 @@ class Reign:
 
     async def _continue(self, turn: Turn, left: Unfinished, *, live: bool) -> None:
         request = left.request
+        TAKEOVERS.labels(self._model).inc()
+        logger.info("%s goes on from the tape", request.id)
         try:
             plan = await asyncio.to_thread(self._worker.engine.plan, request.chat, left.prompting)
             if self.generations.turns.get(request.id) is turn:  # It may have been closed meanwhile.
@@ -150,8 +155,9 @@ class Reign:
         held = self.generations.turns.get(request.id)
         if held and held.request.turn >= request.turn:
             return
-        while self._worker.is_full:
+        while self._worker.open_responses >= self._worker.settings.max_open:
             await asyncio.sleep(FULL_WAIT_SECONDS)
+        LAG.labels(self._model, "worker").observe(seconds_since(request.at))
         opened, prompting, plan = await self._admit(request, is_backlog)
         await self.tape.room()
         self.tape.write(opened)
@@ -159,6 +165,7 @@ class Reign:
         if prompting is None:
             self.generations.release(request.id)
             return
+        TOKENS.labels(self._model, "prompt").inc(len(prompting.prompt_ids))
         turn = self._hold(request)
         self.tape.pin(request.id)
         choices = {index: LoggedTokens() for index in range(request.chat.choices)}

@@ -9,6 +9,7 @@ from tokentape.models.engine import Engine
 from tokentape.schemas.settings import LogSettings, WorkerSettings
 from tokentape.streams.catalog import register
 from tokentape.streams.log.base import Log, LogUnavailable, ValueTooLarge
+from tokentape.streams.metrics import CACHE_USE, OPEN_RESPONSES, OWNED_PARTITIONS, TOKENS
 from tokentape.streams.tasks import task_group, together
 from tokentape.streams.worker.generation import Choice
 from tokentape.streams.worker.recovery import take_over
@@ -30,6 +31,9 @@ async def run_worker(
     """
     topics = await register(log, engine.card.name, log_settings.partitions)
     worker = Worker(log, topics, engine, settings)
+    OPEN_RESPONSES.labels(topics.model).set_function(lambda: worker.open_responses)
+    OWNED_PARTITIONS.labels(topics.model).set_function(lambda: len(worker.reigns))
+    CACHE_USE.labels(topics.model).set_function(engine.cache_use)
     retention_ms = int(log_settings.retention_hours * 3_600_000)
     try:
         await together(_step(worker), _follow_assignments(worker, retention_ms))
@@ -38,10 +42,14 @@ async def run_worker(
 
 
 async def _step(worker: Worker) -> None:
+    generated = TOKENS.labels(worker.topics.model, "generated")
     while True:
+        tokens = 0
         for progress in await worker.engine.step():
+            tokens += len(progress.ids)
             choice = cast(Choice, progress.key)
             choice.generations.advance(choice, progress)
+        generated.inc(tokens)
         for reign in list(worker.reigns):
             await reign.tape.room()
         await asyncio.sleep(0)  # Lets the frames leave before the next step is set up.

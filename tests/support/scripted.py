@@ -139,6 +139,9 @@ class ScriptedEngine:
         await asyncio.sleep(self._next_step - now)
         return [self._advance(key, sequence) for key, sequence in self._runnable()]
 
+    def cache_use(self):
+        return 0.0
+
     async def close(self):
         pass
 
