@@ -24,7 +24,7 @@ from tokentape.streams.audit.ledger import LEDGER
 from tokentape.streams.audit.pieces import decode_record, joined, read_values
 from tokentape.streams.catalog import ModelTopics, discover, registered
 from tokentape.streams.clock import now_ms
-from tokentape.streams.log.base import Entry, Log, LogUnavailable, Topic
+from tokentape.streams.log.base import FILLER_KEY, Entry, Log, LogUnavailable, Topic
 from tokentape.streams.tasks import task_group
 from tokentape.streams.unreadable import set_aside
 
@@ -228,6 +228,8 @@ class Archive:
         earlier = await self._earlier_pieces(topic, entries)
         with index.advancing(topic.name, partition, end):
             for entry in entries:
+                if entry.key == FILLER_KEY:
+                    continue
                 with set_aside(topic, entry):
                     key = PieceKey.decode(entry.key or b"")
                     if entry.value is None:

@@ -236,5 +236,5 @@ def _anomalies(call: ToldCall, tools: list[Json]) -> list[Anomaly]:
     anomalies = [Anomaly(name=mark, detail=None) for mark in marks]
     if call["status"] == "complete" and "undeclared" not in marks:
         faults = schema_faults(tools, call["name"], call["arguments"])
-        anomalies += [Anomaly(name="schema_break", detail=fault) for fault in faults]
+        anomalies += [Anomaly(name="breaks_schema", detail=fault) for fault in faults]
     return anomalies

@@ -1,6 +1,5 @@
 """The fold that seals each record into the ledger. It runs in the processor."""
 
-from collections.abc import Awaitable
 from functools import partial
 
 from tokentape.schemas.base import Json
@@ -10,11 +9,10 @@ from tokentape.schemas.records import PieceKey
 from tokentape.streams.audit.pieces import decode_record, joined, read_values, request_of
 from tokentape.streams.catalog import ModelTopics
 from tokentape.streams.log.base import Entry, FoldSpec, Log, Topic
+from tokentape.streams.outbox import Outbox
 from tokentape.streams.unreadable import set_aside
 
 LEDGER = Topic("ledger", "forever")
-
-_MOST_UNCONFIRMED = 4096
 
 
 def sealer_spec(log: Log, topics: ModelTopics) -> FoldSpec:
@@ -29,7 +27,7 @@ class Sealer:
         """Tenant, salt and time of each unfinished tool loop, which its notes lack."""
         self._pieces: dict[str, int] = dict(state.get("pieces", {}))
         """Offsets of pieces whose record is not whole yet. Their text stays out of the state."""
-        self._unconfirmed: list[Awaitable[int]] = []
+        self._ledger = Outbox(log, LEDGER, 0)
 
     @classmethod
     async def open(
@@ -48,21 +46,14 @@ class Sealer:
             elif data := entry.value if key.pieces == 1 else await self._whole(key, entry):
                 seal = self._seal(data)
         if seal:
-            self._unconfirmed.append(await self._log.send(LEDGER, 0, encode(seal.to_json())))
-        if len(self._unconfirmed) >= _MOST_UNCONFIRMED:
-            await self._confirm()
+            await self._ledger.send(encode(seal.to_json()))
 
     async def snapshot(self) -> Json:
-        await self._confirm()
+        await self._ledger.confirm()
         return {"loops": dict(self._loops), "pieces": dict(self._pieces)}
 
     async def close(self) -> None:
-        self._unconfirmed.clear()
-
-    async def _confirm(self) -> None:
-        sends, self._unconfirmed = self._unconfirmed, []
-        for send in sends:
-            await send
+        pass
 
     async def _whole(self, key: PieceKey, entry: Entry) -> bytes | None:
         names = [key._replace(piece=piece).encode().decode() for piece in range(key.pieces)]

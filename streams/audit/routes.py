@@ -120,7 +120,8 @@ class AuditRoutes:
 
     async def _own_response(self, request: Request) -> str:
         response_id, tenant = str(request.path_params["id"]), caller(request).tenant
-        deadline = asyncio.get_running_loop().time() + ARCHIVE_SECONDS
+        patience = 0 if request.query_params.get("wait") == "false" else ARCHIVE_SECONDS
+        deadline = asyncio.get_running_loop().time() + patience
         await self._archive.catch_up()
         while self._archive.tenant_of(response_id) != tenant:
             if self._index.erasure_of(tenant, response_id):

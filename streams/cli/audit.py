@@ -67,7 +67,7 @@ def calls(
     conversation: Annotated[str | None, typer.Option(help="A conversation id.")] = None,
     outcome: Annotated[str | None, typer.Option(help=", ".join(get_args(CallOutcome)))] = None,
     anomaly: Annotated[
-        str | None, typer.Option(help="any, or a name such as schema_break or undeclared.")
+        str | None, typer.Option(help="any, or a name such as breaks_schema or undeclared.")
     ] = None,
     limit: Annotated[
         int | None,
