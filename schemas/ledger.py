@@ -25,7 +25,7 @@ class Seal(Value):
     id: str
     first: int
     at: int
-    """When the record's turn was accepted."""
+    """When its response was accepted."""
     digest: str
 
 

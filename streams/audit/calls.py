@@ -104,7 +104,7 @@ class CallIndex:
         """A page of calls, newest first, and where the next one starts."""
         rows = self._database.sql.execute(
             "SELECT key, outcome, row FROM terms CROSS JOIN calls ON key = terms.rowid "
-            "WHERE terms MATCH ? AND terms.rowid BETWEEN ? AND ? AND tenant = ? "
+            "WHERE terms.terms MATCH ? AND terms.rowid BETWEEN ? AND ? AND tenant = ? "
             "ORDER BY terms.rowid DESC LIMIT ?",
             (
                 match(tenant, query),

@@ -71,10 +71,10 @@ class Sealer:
     def _seal(self, data: bytes) -> Seal | None:
         record = decode_record(data)
         response_id = record["id"]
-        if request := request_of(record):
-            owner = request["tenant"], request["salt"], request["at"]
-        elif response_id in self._loops:
+        if response_id in self._loops:
             owner = self._loops[response_id]
+        elif request := request_of(record):
+            owner = request["tenant"], request["salt"], request["at"]
         else:
             return None  # A repeat from a loop that has ended, or part of an erased one.
         if record["final"]:

@@ -153,6 +153,8 @@ class Verifier:
         if checkpoint.chain != self._chain:
             since = self.summary.last.n if self.summary.last else 0
             raise _Broken(f"entries {since + 1} to {self._n} are not the ones that were signed")
+        if value["after"] != self._previous:
+            raise _Broken("the checkpoint was edited: it names another entry")
         self.summary.last = checkpoint
 
     def _has_ended(self) -> bool:

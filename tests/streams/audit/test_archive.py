@@ -7,6 +7,7 @@ import pytest
 from tests.streams.audit.support import START, Audit, exported, faults, notes, record, search
 from tests.support.scripted import call
 from tokentape.schemas import records
+from tokentape.schemas.chat import Message
 from tokentape.schemas.codec import decode, encode
 from tokentape.schemas.ids import place_of
 from tokentape.schemas.settings import LogSettings
@@ -76,7 +77,8 @@ async def test_the_sealer_can_restart_between_any_two_entries(embedded, monkeypa
 
 
 async def test_an_erasure_wins_everywhere_and_for_good(audit):
-    doomed, kept = record(call("lookup", query=SECRET)), record(call("refund", order=1))
+    doomed = record(call("lookup", query=SECRET), messages=[Message(role="user", content=SECRET)])
+    kept = record(call("refund", order=1))
 
     async def is_off_the_topic():
         return list((await audit.standing()).values()) == [encode(kept)]
