@@ -1,6 +1,7 @@
 """One Apache Kafka node in KRaft mode, on loopback."""
 
 import base64
+import fcntl
 import os
 import re
 import socket
@@ -8,6 +9,7 @@ import subprocess
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -86,6 +88,7 @@ class Broker:
         config = self.folder / "server.properties"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._check_unused()
             config.write_text(self._config())
         except OSError as error:
             raise OperatorError(f"cannot keep Kafka's data in {self.folder}: {error}") from None
@@ -136,6 +139,14 @@ class Broker:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
+
+    def _check_unused(self) -> None:
+        """Kafka would refuse too, but only after we had overwritten the other's files."""
+        with suppress(FileNotFoundError), (self.folder / "data" / ".lock").open("r+") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                raise OperatorError(f"another broker is using {self.folder}") from None
 
     def _exit_error(self) -> OperatorError:
         reason = _cause(self.output.read_text(errors="replace"))

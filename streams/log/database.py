@@ -27,6 +27,7 @@ CREATE TABLE entries (
     position INTEGER PRIMARY KEY,  -- partitions.id << 40 | offset, so an append touches one tree.
     at INTEGER NOT NULL,
     key BLOB,
+    padding BLOB,
     value BLOB
 );
 CREATE INDEX entries_by_key ON entries (key) WHERE key IS NOT NULL;
@@ -34,12 +35,18 @@ CREATE INDEX deletions ON entries (position) WHERE value IS NULL;
 CREATE TABLE snapshots (
     fold TEXT NOT NULL,
     partition INTEGER NOT NULL,
+    padding BLOB,
     value BLOB NOT NULL,
     PRIMARY KEY (fold, partition)
 );
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
+
+_PAGE_BYTES = 2048
+_PADDING = bytes(_PAGE_BYTES)
+"""When SQLite moves a row to another page, even `secure_delete` may leave a copy behind. It moves
+only the row's first page, so a value that must be erasable stands behind a page of zeros."""
 
 _OFFSET_BITS = 40
 _BATCH_ENTRIES = 500
@@ -103,9 +110,10 @@ class Database:
             offset = ends.get(partition, partition.end)
             ends[partition] = offset + 1
             offsets.append(offset)
-            rows.append((partition.base + offset, at, key, value))
+            padding = _PADDING if value and partition.kept == "compacted" else None
+            rows.append((partition.base + offset, at, key, padding, value))
         with self._transaction():
-            self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?)", rows)
+            self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", rows)
         for partition, end in ends.items():
             partition.end = end
         return offsets
@@ -132,7 +140,8 @@ class Database:
 
     def save_snapshot(self, fold: str, partition: int, value: bytes) -> None:
         with self._transaction():
-            self._db.execute("REPLACE INTO snapshots VALUES (?, ?, ?)", (fold, partition, value))
+            row = (fold, partition, _PADDING, value)
+            self._db.execute("REPLACE INTO snapshots VALUES (?, ?, ?, ?)", row)
 
     def sweep(self, partition: Partition, before: int) -> bool:
         """Expire, or compact behind, the next few entries older than `before`. False when done."""
@@ -197,8 +206,9 @@ class Database:
             )
         # A commit reaches the operating system and is synced later, as on a Kafka broker.
         self._db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
-            "PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 67108864;"
+            f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA secure_delete = ON;"
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+            "PRAGMA wal_autocheckpoint = 16384; PRAGMA journal_size_limit = 67108864;"
         )
         if version == 0:
             self._db.executescript(_SCHEMA)

@@ -69,6 +69,7 @@ class PartitionDriver:
         self._saved_offset = 0
         self._save_at = 0.0
         self._was_oversized = False
+        self._is_waiting = False
 
     def deliver(self, entry: Entry) -> None:
         """Never waits: a slow fold loses its oldest deliveries, and reads them when it is ready."""
@@ -88,9 +89,9 @@ class PartitionDriver:
             try:
                 await self._run_from_snapshot()
             except* LogUnavailable as errors:
-                logger.warning(
-                    "%s starts again from its snapshot: %s", self._name, errors.exceptions[0]
-                )
+                if not self._is_waiting:
+                    logger.warning("%s waits for the log: %s", self._name, errors.exceptions[0])
+                self._is_waiting = True
                 if not self._stopping:
                     await asyncio.sleep(RETRY_SECONDS)
 
@@ -172,7 +173,7 @@ class PartitionDriver:
                     self._name,
                     len(snapshot),
                 )
-        self._was_oversized = is_oversized
+        self._was_oversized, self._is_waiting = is_oversized, False
         self._saved_offset = self._offset
         self._save_at = _now() + SNAPSHOT_SECONDS
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaError
+from aiokafka.errors import KafkaConnectionError, KafkaError, NodeNotReadyError
 
 from tokentape.schemas.base import OperatorError
 from tokentape.schemas.settings import LogSettings
@@ -31,7 +31,8 @@ class Access:
         self.servers = [server.strip() for server in (settings.kafka or "").split(",")]
         self.tls = _tls_context(settings)
         self.username = settings.kafka_username
-        self.password = settings.kafka_password and settings.kafka_password.get_secret_value()
+        secret = settings.kafka_password
+        self.password = secret.get_secret_value() if secret else None
         self.mechanism = settings.kafka_mechanism
         protocol = "SSL" if self.tls else "PLAINTEXT"
         self._connection: dict[str, Any] = {
@@ -89,7 +90,9 @@ def unavailable_on_fault() -> Iterator[None]:
 
 
 def unavailable(error: BaseException) -> LogUnavailable:
-    return LogUnavailable(f"Kafka is unavailable: {_describe(error)}")
+    is_silent = isinstance(error, KafkaConnectionError | NodeNotReadyError | TimeoutError)
+    reason = "no broker answers" if is_silent else _describe(error)
+    return LogUnavailable(f"Kafka is unavailable: {reason}")
 
 
 def _describe(error: BaseException) -> str:

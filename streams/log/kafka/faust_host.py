@@ -11,7 +11,8 @@ from typing import Any
 
 import faust
 import mode
-from faust.types import TP, StreamT
+from faust.app.base import BootStrategy
+from faust.types import StreamT
 from faust.types.auth import CredentialsT
 
 from tokentape.streams.log.base import Entry, FoldSpec, Log, Topic
@@ -31,7 +32,7 @@ _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 3.0
 
 
-class _ConsumerOnly(faust.App.BootStrategy):  # type: ignore[misc,name-defined]
+class _ConsumerOnly(BootStrategy):
     """Faust's producer is not idempotent and hides failed writes, so the log writes instead."""
 
     enable_kafka_producer = False
@@ -96,7 +97,8 @@ class FaustHost:
         """Returns why Faust gave up. The errors of the fold itself are raised."""
         living = asyncio.create_task(self._live())
         try:
-            await asyncio.wait([living, self._driver.failure], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [living, self._driver.failure]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if self._driver.failure.done():
                 self._driver.failure.result()
             return living.result()
@@ -125,10 +127,10 @@ class FaustHost:
             entry = Entry(message.partition, message.offset, message.key, message.value)
             self._driver.deliver((entry,))
 
-    async def _on_assigned(self, app: faust.App, assigned: set[TP], **_: object) -> None:
+    async def _on_assigned(self, *_: Any, **__: Any) -> None:
         # Faust has no setting for its 1.5 s long poll, which delays each step of a recovery, and
         # any partition whose last records waited 0.1 s for the event loop.
-        consumer: Any = app.consumer
+        consumer: Any = self.app.consumer
         consumer._thread._consumer._fetcher._fetch_max_wait_ms = FETCH_WAIT_MS
 
     async def _on_recovered(self) -> None:

@@ -125,7 +125,7 @@ class Reader:
 
     async def _patiently(self, topic: str, attempt: Callable[[], Awaitable[T]]) -> T:
         """Ride out a change of leader, but not an outage."""
-        fault: Exception = TimeoutError(f"no answer in {PATIENCE_SECONDS:g} s")
+        fault: Exception = TimeoutError()
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 if self._client.cluster.partitions_for_topic(topic) is None:
@@ -152,7 +152,7 @@ class Reader:
         self._client.add_topic(topic)
         if not await self._client.force_metadata_update():
             self._is_connected = False  # The brokers may come back at other addresses.
-            raise errors.KafkaConnectionError("no broker answers")
+            raise errors.KafkaConnectionError
 
     def _leader(self, topic: str, partition: int) -> int:
         leader = self._client.cluster.leader_for_partition(TopicPartition(topic, partition))

@@ -46,7 +46,9 @@ class Writer:
     ) -> asyncio.Future[int]:
         producer = self._producer or await self._connect()
         try:
-            delivery = await producer.send(topic, value, key, partition)
+            # It may wait for metadata, which a producer that is discarded meanwhile never gets.
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                delivery = await producer.send(topic, value, key, partition)
         except (*FAULTS, AssertionError) as error:  # It asserts that the partition exists.
             raise unavailable(error) from None
         if producer is not self._producer:
