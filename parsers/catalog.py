@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from tokentape.parsers.format import Format, FormatError
 from tokentape.parsers.response_template import import_response_template
+from tokentape.parsers.templates import pieces
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -96,18 +97,30 @@ def detect_format(
 ) -> Format | None:
     """The format of a checkpoint, or None if nothing gives it away.
 
-    A built-in format that the chat template reveals comes first, since it is the most tolerant.
     Raises FormatError if the checkpoint depends on a `response_template` that cannot be imported.
     """
     rules = _detection_rules()
-    for rule in rules:
-        if "template" in rule and all(marker in chat_template for marker in rule["template"]):
-            return _built_in(rule["format"])
+    fitting = (r for r in rules if all(marker in chat_template for marker in r["template"]))
+    revealed = next((_built_in(rule["format"]) for rule in fitting), None)
     if response_template is not None:
-        data = import_response_template(response_template)
-        return _validate({"name": "response_template", **data}, "response_template")
-    for rule in rules:
+        try:
+            data = import_response_template(response_template)
+            imported = _validate({"name": "response_template", **data}, "response_template")
+        except FormatError:
+            if revealed is None:
+                raise
+        else:
+            # A built-in format knows the exact white space, and more of the model's mistakes.
+            return revealed if revealed and _tags(imported) <= _tags(revealed) else imported
+    for rule in () if revealed else rules:
         named = "name" in rule and re.search(rule["name"], name, re.IGNORECASE)
         if named or model_type in rule.get("model_types", ()):
             return _built_in(rule["format"])
-    return None
+    return revealed
+
+
+def _tags(format: Format) -> set[str]:
+    """The tags that open the format's reasoning and calls."""
+    openers = [opener for region in format.reasoning for opener in region.open]
+    openers += [opener for form in format.calls for opener in form.begin + form.open + form.also]
+    return {piece for opener in openers for piece in pieces(opener) if piece[0] in "<["}

@@ -140,6 +140,7 @@ class Format(_Data):
     content: Content | None = None
     calls: Annotated[tuple[CallForm, ...], BeforeValidator(_listed), Field(max_length=8)] = ()
     call_id: Annotated[Template, Field(pattern=r"\{(hash|id|n)\}")] = "call_{hash}"
+    loose_space: bool = False
     always_reasons: bool = False
     always_constrain: bool = False
     always_strict: bool = False

@@ -1,29 +1,27 @@
 """The incremental parser: one request's side of the machine."""
 
 import hashlib
-import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import orjson
 
 from tokentape.parsers import machine as op
+from tokentape.parsers.buffers import TrialValue, UnnamedCall
 from tokentape.parsers.catalog import load_format
 from tokentape.parsers.drafts import Draft
 from tokentape.parsers.format import Format
-from tokentape.parsers.json_types import ANY, chosen_types, value_type
+from tokentape.parsers.json_types import ANY, chosen_types
 from tokentape.parsers.machine import ARGUMENTS, CONTENT, REASONING, Operation, State
 from tokentape.parsers.patterns import CUT, MORE, STOPPED
 from tokentape.parsers.prompt import opening
 from tokentape.parsers.rules import machine_for
-from tokentape.parsers.rules.literals import escaped
 from tokentape.parsers.stops import Stops
 from tokentape.parsers.tools import ToolChoice, Tools, ToolTypes
 
 PARSER_VERSION = 1
 
-MAX_UNNAMED = 1 << 20
-MAX_TRIAL = 1 << 16
 _SLICE = 512  # A long piece is read in slices, which keeps the work linear.
 _START_MODES = {"start": "between", "after_reasoning": "between", "reasoning": "opened_reasoning"}
 
@@ -34,6 +32,14 @@ class CallFacts(NamedTuple):
     id: str
     tokens: tuple[int, int]  # The first token, and one past the last.
     marks: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class _Call:
+    name: str
+    start: int
+    end: int | None
+    marks: list[str]
 
 
 class Parser:
@@ -92,12 +98,12 @@ class Parser:
 
         self._fed = self._reasoned = self._call_count = 0
         self._reasoning_since = 0 if place == "reasoning" else None
-        self._calls: dict[int, list[Any]] = {}  # Name, first token, end token, marks.
+        self._calls: dict[int, _Call] = {}
         self._keys: list[str] = []  # The declared parameters that the open call has given.
         self._has_complete_call = False
         self._draft: Draft | None = None
-        self._unnamed: _Unnamed | None = None
-        self._trial: str | None = ""  # None: the value outgrew the cap, and streams as a string.
+        self._unnamed: UnnamedCall | None = None
+        self._trial: TrialValue | None = None
         self._direct, self._index = "", 0  # Text of this kind needs no attention from here.
         self.finish_reason: str | None = None
         self.stopped_by: str | None = None
@@ -140,16 +146,17 @@ class Parser:
 
     def call(self, index: int) -> CallFacts:
         """What is known of a call. A snapshot keeps this for the latest call only."""
-        name, _, _, marks = self._calls[index]
+        call = self._calls[index]
         number = self._first_call + index
         digest = hashlib.sha256(f"{self._call_seed}:{number}".encode()).hexdigest()
         call_id = self._format.call_id.replace("{hash}", digest[:24])
         call_id = call_id.replace("{id}", _alphanumeric(digest)).replace("{n}", str(number))
-        return CallFacts(call_id.replace("{name}", name), self.token_range(index), tuple(marks))
+        call_id = call_id.replace("{name}", call.name)
+        return CallFacts(call_id, self.token_range(index), tuple(call.marks))
 
     def token_range(self, index: int) -> tuple[int, int]:
-        _, start, end, _ = self._calls[index]
-        return start, self._fed if end is None else end
+        call = self._calls[index]
+        return call.start, self._fed if call.end is None else call.end
 
     def declares(self, name: str) -> bool:
         return name in self._tools
@@ -176,7 +183,7 @@ class Parser:
             "stops": self._stops and (self._stops.strings, self._stops.held),
             "draft": list(self._draft.pieces()) if self._draft else None,
             "unnamed": self._unnamed and self._unnamed.to_data(),
-            "trial": (self._trial,) if self._trial != "" else None,
+            "trial": self._trial and self._trial.to_data(),
             "stopped_by": self.stopped_by,
             "finish_reason": self.finish_reason,
         }
@@ -194,13 +201,13 @@ class Parser:
         self._fed, self._reasoned, self._reasoning_since, self._call_count = saved["counts"]
         self._call_seed, self._first_call = saved["ids"]
         if "call" in saved:
-            self._calls[self._call_count - 1] = saved["call"]
+            self._calls[self._call_count - 1] = _Call(**saved["call"])
         self._keys = saved.get("keys", [])
         self._has_complete_call = saved.get("complete", False)
         self._stops = Stops(*saved["stops"]) if "stops" in saved else None
         self._draft = Draft(self._content_reader, saved["draft"]) if "draft" in saved else None
-        self._unnamed = _Unnamed(*saved["unnamed"]) if "unnamed" in saved else None
-        (self._trial,) = saved.get("trial", [""])
+        self._unnamed = UnnamedCall(*saved["unnamed"]) if "unnamed" in saved else None
+        self._trial = TrialValue(*saved["trial"]) if "trial" in saved else None
         self.stopped_by, self.finish_reason = saved.get("stopped_by"), saved.get("finish_reason")
         return self
 
@@ -264,10 +271,9 @@ class Parser:
         elif code is op.ASK_KEY:
             return int(text in self._open_call_types() and text not in self._keys)
         elif code is op.TRIAL or code is op.TRIED:
-            if json_text := self._try_value(text, number):
-                events.append((ARGUMENTS, self._call_count - 1, json_text))
+            self._try_value(code, text, number, events)
         elif code is op.UNNAMED:
-            self._unnamed, self._direct = _Unnamed(self._fed - 1 - number), ""
+            self._unnamed, self._direct = UnnamedCall(self._fed - 1 - number), ""
         elif self._unnamed:
             self._apply_unnamed(self._unnamed, code, text, number, events)
         return None
@@ -294,7 +300,7 @@ class Parser:
             self._draft = None
             self._end_reasoning(start, events)
             self._start_call(name, start, events)
-            self._calls[self._call_count - 1][3].append("in_unclosed_reasoning")
+            self._calls[self._call_count - 1].marks.append("in_unclosed_reasoning")
             events.append((ARGUMENTS, self._call_count - 1, arguments))
             self._end_call("complete", end, events)
 
@@ -315,25 +321,25 @@ class Parser:
         if self._stops:
             self._release_content(events)
         index = self._call_count
-        self._calls[index] = [name, token, None, [] if name in self._tools else ["undeclared"]]
+        self._calls[index] = _Call(name, token, None, [] if name in self._tools else ["undeclared"])
         self._call_count, self._direct = index + 1, ""
         events.append(("call_start", index, name))
 
     def _end_call(self, status: str, end: int, events: list[Event]) -> None:
         index = self._call_count - 1
         call = self._calls[index]
-        if "too_long" in call[3]:
+        if "too_long" in call.marks:
             status = "malformed"
-        call[2] = end
+        call.end = end
         if status == "complete":
             self._has_complete_call = True
         else:
-            call[3].append(status)
-        self._keys, self._trial = [], ""
+            call.marks.append(status)
+        self._keys, self._trial = [], None
         events.append(("call_end", index, status))
 
     def _open_call_types(self) -> dict[str, int]:
-        return self._tools.of(self._calls[self._call_count - 1][0])
+        return self._tools.of(self._calls[self._call_count - 1].name)
 
     def _types_of(self, key: str, hint: int) -> int:
         types = self._open_call_types()
@@ -343,66 +349,29 @@ class Parser:
             self._keys.append(key)
         return chosen_types(types[key], hint)
 
-    def _try_value(self, text: str, types: int) -> str:
-        """Collect a value that is either a string or a container. `types` comes with its end."""
-        trial = self._trial
-        if trial is None:
-            self._trial = "" if types else None
-            return '"' if types else escaped(text)
-        if types:
-            self._trial = ""
-            return trial.strip() if _json_type(trial) & types else f'"{escaped(trial)}"'
-        self._trial = trial + text
-        if len(self._trial) <= MAX_TRIAL:
-            return ""
-        self._trial = None
-        return '"' + escaped(trial + text)
+    def _try_value(self, code: str, text: str, types: int, events: list[Event]) -> None:
+        trial = self._trial or TrialValue()
+        self._trial = trial if code is op.TRIAL else None
+        if json := trial.add(text) if code is op.TRIAL else trial.end(types):
+            events.append((ARGUMENTS, self._call_count - 1, json))
 
     def _apply_unnamed(
-        self, call: "_Unnamed", code: str, text: str, age: int, events: list[Event]
+        self, call: UnnamedCall, code: str, text: str, age: int, events: list[Event]
     ) -> None:
         if code is op.RAW or code is ARGUMENTS:
             call.add(text, raw=code is op.RAW)
             return
         self._unnamed = None
-        if code is op.NAME or call.too_long:
+        if call.too_long:
             self._start_call(text if code is op.NAME else "", call.token, events)
-            if call.too_long:
-                self._calls[self._call_count - 1][3].append("too_long")
-            else:
-                events.append((ARGUMENTS, self._call_count - 1, "".join(call.arguments)))
+            self._calls[self._call_count - 1].marks.append("too_long")
             if code is op.END:
                 self._end_call(text, self._fed - age, events)
-        elif text != "truncated" or self._format.calls[0].only_at_start:
-            self._content("".join(call.raw), events)
-
-
-class _Unnamed:
-    """A call that gave its arguments first. Until its name comes, it may be only content."""
-
-    def __init__(self, token: int, size: int = 0, raw: str = "", arguments: str = "") -> None:
-        self.token, self.size, self.raw, self.arguments = token, size, [raw], [arguments]
-
-    @property
-    def too_long(self) -> bool:
-        return self.size > MAX_UNNAMED
-
-    def add(self, text: str, *, raw: bool) -> None:
-        self.size += len(text) * raw
-        if self.too_long:
-            self.raw, self.arguments = [], []
-        else:
-            (self.raw if raw else self.arguments).append(text)
-
-    def to_data(self) -> tuple[int, int, str, str]:
-        return self.token, self.size, "".join(self.raw), "".join(self.arguments)
-
-
-def _json_type(text: str) -> int:
-    try:
-        return value_type(orjson.loads(text))
-    except json.JSONDecodeError:
-        return 0
+        elif code is op.NAME:
+            self._start_call(text, call.token, events)
+            events.append((ARGUMENTS, self._call_count - 1, call.arguments))
+        elif text != "truncated":
+            self._content(call.raw, events)
 
 
 def _alphanumeric(digest: str) -> str:

@@ -59,9 +59,9 @@ def chars(members: str, least: int = 1, most: int = 1) -> Pattern:
     negated = members.startswith("^")
     run = f"[{members}{MORE + ENDED if negated else ''}]{{{least},{most}}}"
     source = f"(?:{run}{_OR_MORE}" if least else run
-    return Pattern(
-        source, f"[{members}]{{{least},{most}}}", None if negated else members, not least
-    )
+    # Counting is dear in llguidance, where `plain` mostly says what text must not hold.
+    times = f"{{{least},{'' if most > 1 else 1}}}"
+    return Pattern(source, f"[{members}]{times}", None if negated else members, not least)
 
 
 _BLANKS = chars(r" \t\r\n", 0, MAX_SPACE)

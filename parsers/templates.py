@@ -56,7 +56,7 @@ def trailing(template: str) -> str:
 
 def lead(template: str) -> str:
     """The start of a template that announces it: up to its first tag's end or placeholder."""
-    fixed = PLACEHOLDER.split(template.strip())[0]
+    fixed = PLACEHOLDER.split(template.strip())[0].partition("\n")[0]
     tag = re.search(_TAG, fixed)
     return fixed[: tag.end()] if tag else fixed.rstrip()
 

@@ -12,9 +12,10 @@ from contextlib import contextmanager
 import orjson
 
 from tokentape.parsers import templates
-from tokentape.parsers.patterns import escape
+from tokentape.parsers.patterns import Pattern, escape
 
 ANYTHING = "/(?s:.*)/"
+_BLANKS = r"/[ \n]{1,5}/"
 _FIELDS = {"{n}": "/[0-9]{1,4}/", "{id}": "/[a-zA-Z0-9]{9}/", "{word}": "/[a-z]{1,16}/"}
 
 
@@ -22,12 +23,19 @@ class GrammarError(ValueError):
     """A request asks for a constraint that cannot be enforced."""
 
 
+def readable(name: str, pattern: Pattern) -> bool:
+    """Whether the parser would read this name or key back as it is."""
+    whole = len(name) <= templates.MAX_NAME and re.fullmatch(pattern.plain, name)
+    return bool(whole) and name == name.strip() and not templates.PLACEHOLDER.search(name)
+
+
 def quoted(text: str) -> str:
     return orjson.dumps(text).decode().replace("\x7f", "\\u007f")
 
 
 class Lark:
-    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+    def __init__(self, special_tokens: Mapping[str, int], *, loose_space: bool) -> None:
+        self._loose_space = loose_space
         self._special_tokens = special_tokens
         longest_first = sorted(special_tokens, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -78,6 +86,9 @@ class Lark:
                 symbols.append(f"<[{self._special_tokens[part]}]>")
                 continue
             for piece in templates.pieces(part):
+                if self._loose_space and piece.isspace() and "\n" in piece:
+                    symbols.append(f"({self.terminal(_BLANKS)})?")
+                    continue
                 parts = list(piece) if piece.isspace() else re.split(r"(\{\w+\})", piece)
                 written = " ".join(fields.get(p) or quoted(p) for p in parts if p)
                 whole = piece.isspace() or len(parts) == 1

@@ -81,7 +81,7 @@ def _is_used(token: str, serialized: str) -> bool:
 def _grammar(
     format: Format, start: Opening, demands: Demands, special_tokens: tuple[tuple[str, int], ...]
 ) -> str:
-    lark = Lark(dict(special_tokens))
+    lark = Lark(dict(special_tokens), loose_space=format.loose_space)
     return lark.finish(Turn(lark, format, start, demands).start())
 
 

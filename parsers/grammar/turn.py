@@ -1,13 +1,12 @@
 """The grammar of one turn: reasoning, then an answer or calls."""
 
-import re
 from typing import NamedTuple
 
 import orjson
 
 from tokentape.parsers import patterns, templates
 from tokentape.parsers.format import CallForm, Format, Region
-from tokentape.parsers.grammar.lark import GrammarError, Lark, quoted
+from tokentape.parsers.grammar.lark import GrammarError, Lark, quoted, readable
 from tokentape.parsers.grammar.schemas import closed, json_rule
 from tokentape.parsers.grammar.values import arguments_rule, shape_of
 from tokentape.parsers.patterns import SPACE, escape
@@ -51,7 +50,14 @@ class Turn:
             if self._demands.must_call:
                 raise GrammarError("tool_choice requires a call, but the prompt began an answer")
             return self._answer_to_its_end()
-        return f"{self._reasoning()} {self._body()}"
+        return f"{self._reasoning()} {self._next_message()} {self._body()}"
+
+    def _next_message(self) -> str:
+        """An imported format of messages may leave the header between two of them unsaid."""
+        format, lark = self._format, self._lark
+        if not format.loose_space or self._bare_answer or not format.turn_start:
+            return ""
+        return f"({lark.choice(map(lark.literal, format.turn_start))})? " + lark.literal("\n")
 
     def _reasoning(self) -> str:
         lark, format, demands = self._lark, self._format, self._demands
@@ -176,7 +182,9 @@ class Turn:
             announcement, rest = lark.split(template.lstrip())
             return f"{lark.after(text, announcement)} {self._call(form, rest)}"
         blanks = leading(template)
-        if "\n" in blanks:  # It parts a call from content, and there is none.
+        if (
+            "\n" in blanks and not self._format.loose_space
+        ):  # It parts a call from content, and there is none.
             return self._call(form, template.lstrip())
         return self._call(form, template)
 
@@ -208,7 +216,7 @@ class Turn:
 
     def _write_arguments(self, form: CallForm, function: Function) -> str:
         lark, name = self._lark, function.name
-        if not re.fullmatch((QUOTED_NAME if form.object else templates.NAME).plain, name):
+        if not readable(name, QUOTED_NAME if form.object else templates.NAME):
             raise GrammarError(f"the format {self._format.name} cannot write the name {name!r}")
         schema = orjson.loads(function.schema) or {"type": "object", "properties": {}}
         attempts = [schema] if function.held or function.strict else []

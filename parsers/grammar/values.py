@@ -8,7 +8,7 @@ import orjson
 
 from tokentape.parsers import templates
 from tokentape.parsers.format import CallForm, Parameter
-from tokentape.parsers.grammar.lark import GrammarError, Lark, quoted
+from tokentape.parsers.grammar.lark import GrammarError, Lark, quoted, readable
 from tokentape.parsers.grammar.schemas import alternatives, check, closed, json_rule
 from tokentape.parsers.json_types import (
     ANY,
@@ -116,7 +116,7 @@ class _Writer:
         if len(required) > _TRACKED_KEYS:
             raise GrammarError(f"this format can require at most {_TRACKED_KEYS} keys of an object")
         for key in properties:
-            if keys and not (re.fullmatch(keys.plain, key) and key == key.strip()):
+            if keys and not readable(key, keys):
                 raise GrammarError(f"this format cannot write the key {key!r}")
 
         written = [member(key, "", schema) for key, schema in properties.items()]
@@ -226,7 +226,9 @@ class _Writer:
             for typed, leaves in by_opener.items():
                 mixed = not says_type and types != STRING and bool(types & STRING)
                 value = self._raw_value(parameter, leaves, mixed)
-                options.append(f"{lark.literal(typed.replace('{key}', key), terminal)} {value}")
+                # The value's framing is always written, so that the parser strips nothing else.
+                tags = lark.literal(typed.replace("{key}", key).rstrip(), terminal)
+                options.append(f"{tags} {' '.join(map(quoted, templates.trailing(typed)))} {value}")
         return lark.choice(options)
 
     def _raw_value(self, parameter: Parameter, leaves: list[Leaf], mixed: bool) -> str:
@@ -264,8 +266,9 @@ class _Writer:
         openers = [escape(templates.lead(opener)) for opener in parameter.open]
         closers = [templates.pattern(closer).plain for closer in templates.shortened(form.close)]
         next_calls = [escape(templates.lead(text)) for text in (*form.open, form.end) if text]
+        value_closer = templates.pattern(parameter.close).plain
         ends = [
-            f"{templates.pattern(parameter.close).plain}{SPACE.plain}(?:{'|'.join(openers + closers)})",
+            f"{value_closer}{SPACE.plain}(?:{'|'.join(openers + closers)})",
             f"{escape(line_start(parameter))}(?:{'|'.join(openers)})",
             f"(?:{'|'.join(closers)}){SPACE.plain}(?:{'|'.join(next_calls)})",
         ]

@@ -1,6 +1,6 @@
 """What surrounds a call's arguments: its section, its header, its JSON envelope, its closer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tokentape.parsers import templates
 from tokentape.parsers.format import CallForm, Format
@@ -116,35 +116,24 @@ def _start_unnamed_call(variant: int) -> Action:
     return action
 
 
-def _call_rules(form: CallForm, variant: int, before: Pattern, begin: str) -> list[Rule]:
-    """The rules that open a call. A cut inside one, after its marker, shows no markup."""
-    rules = []
-    for opener in form.open + form.also:
-        template = begin + opener
-        headers = [(header(form, template), _start_call(variant))]
+def _call_rules(form: CallForm, variant: int, begin: str = "") -> Iterator[tuple[str, Rule]]:
+    """Each template that opens a call, with its rules."""
+    for template in (begin + opener for opener in form.open + form.also):
+        yield template, (header(form, template), _start_call(variant))
         if form.object:
             unnamed = unnamed_header(form, template) + ahead(literal("{"))
-            headers.append((unnamed, _start_unnamed_call(variant)))
-        for found, action in headers:
-            if before is not NOTHING:
-                rules.append((before + (found if begin else cuttable(found, CUT)), action))
-            else:
-                marked = starting(templates.lead(template)) + cuttable(found, CUT)
-                rules.append((framing(template) + marked, action))
-    return rules
+            yield template, (unnamed, _start_unnamed_call(variant))
 
 
 def first_call_rules(format: Format, *, at_start: bool) -> list[Rule]:
     rules = []
     for variant, form in enumerate(format.calls):
-        if form.only_at_start != at_start:
-            continue
-        for begin in form.begin:
-            if at_start:
-                rules += _call_rules(form, variant, SPACE, begin or " ")
-                continue
-            rules += _call_rules(form, variant, NOTHING, begin)
-            if begin.rstrip().endswith("["):  # An empty list says that no call is needed.
+        for begin in form.begin if form.only_at_start == at_start else ():
+            for template, (found, action) in _call_rules(form, variant, begin):
+                # Once the marker is whole, a cut in the header must not show markup as content.
+                marked = framing(template) + starting(templates.lead(template))
+                rules.append((SPACE + found if at_start else marked + cuttable(found, CUT), action))
+            if not at_start and begin.rstrip().endswith("["):  # An empty list: no call is needed.
                 rules.append((framing(begin) + pattern(begin + form.end), goto("content")))
     return rules
 
@@ -240,7 +229,8 @@ def _leave_calls(framing: str = "") -> Action:
 def _next_call_rules(context: Context) -> list[Rule]:
     form = context.format.calls[context.variant]
     before = SPACE + maybe(cuttable(pattern(form.separator), CUT)) + SPACE
-    return _call_rules(form, context.variant, before, "")
+    rules = _call_rules(form, context.variant)
+    return [(before + cuttable(found, CUT), action) for _, (found, action) in rules]
 
 
 def _after_call(context: Context) -> Mode:

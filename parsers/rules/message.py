@@ -18,6 +18,7 @@ from tokentape.parsers.machine import (
 )
 from tokentape.parsers.patterns import SPACE, ending, literal
 from tokentape.parsers.rules.calls import first_call_rules
+from tokentape.parsers.rules.literals import BLANKS
 from tokentape.parsers.templates import framing, pattern, shortened, trailing
 
 
@@ -73,6 +74,9 @@ def _between(context: Context) -> Mode:
     strays = [region.close[0] for region in format.reasoning]
     rules = first_call_rules(format, at_start=True) + _region_openers(format)
     rules += [(SPACE + pattern(stray), goto("between", trailing(stray))) for stray in strays]
+    if format.content and not format.content.optional:  # Here are only headers, and no text.
+        rules += [(SPACE + pattern(header), ignore) for header in format.turn_start]
+        rules.append((BLANKS, ignore))
     return Mode(rules, goto("content"))
 
 

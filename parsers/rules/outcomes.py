@@ -12,10 +12,11 @@ def end_call(run: Run, status: str) -> None:
 
 def fail(run: Run) -> None:
     """The text cannot go on as a call."""
-    if run.unnamed:
-        end_call(run, "truncated" if run.cut else "malformed")
-    elif run.ended:
+    if run.ended:
         run.read_to(len(run.text))
-        end_call(run, "truncated" if run.cut else "malformed")
+    if run.ended or run.unnamed:
+        # With neither a marker nor a name, what was cut is more likely an answer in JSON.
+        answer = run.unnamed and run.format.calls[run.variant].only_at_start
+        end_call(run, "truncated" if run.cut and not answer else "malformed")
     else:
         run.mode, run.types, run.stack, run.begun = "malformed", 0, "", False

@@ -209,7 +209,7 @@ def _raw_text(context: Context, *, forgiving: bool) -> Mode:
 
 def _after_literal(context: Context) -> Mode:
     """A number, a constant or a container is whole, whether or not its closer follows."""
-    closer = SPACE + _value_closer(_parts(context)[1])
+    closer = SPACE + cuttable(pattern(_parts(context)[1].close))
     return Mode([(closer, goto("parameters"))], goto("parameters"))
 
 

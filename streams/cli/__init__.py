@@ -5,7 +5,7 @@ import sys
 import typer
 
 from tokentape.schemas.base import OperatorError
-from tokentape.streams.cli import audit, kafka, roles, talk
+from tokentape.streams.cli import audit, kafka, parse, roles, talk
 from tokentape.streams.cli.terminal import printable
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
 
 for role in (roles.serve, roles.worker, roles.processor, roles.edge, kafka.kafka):
     app.command(rich_help_panel="Run")(role)
-for client in (talk.chat, talk.tail):
+for client in (talk.chat, talk.tail, parse.parse):
     app.command(rich_help_panel="Use")(client)
 app.add_typer(audit.app, name="audit", rich_help_panel="Use")
 
