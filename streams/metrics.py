@@ -35,6 +35,8 @@ ANOMALIES = Counter(
     "tokentape_anomalies", "Marks that the parser put on tool calls.", ["model", "mark"]
 )
 SUBSCRIBERS = Gauge("tokentape_subscribers", "Streams and subscriptions open on an edge.")
+INTERRUPTED = Counter("tokentape_interrupted_streams", "Streams that an edge cut off.", ["code"])
+REFUSED = Counter("tokentape_refused_requests", "Requests answered with an error.", ["status"])
 UNREADABLE = Counter("tokentape_unreadable_entries", "Log entries that were set aside.", ["topic"])
 SKIPPED_SNAPSHOTS = Counter(
     "tokentape_oversized_snapshots", "Snapshots that were too large to save.", ["fold"]

@@ -54,6 +54,7 @@ class RecordJoin:
             elif kind == "note" or (kind == "ended" and value["while_paused"]):
                 record = _blank(response_id, seq or 0)
                 record["deltas"], record["final"] = deltas, kind == "ended"
+                record["offsets"] = [frame["end"]] * len(deltas)
                 records.append(record)
                 continue
             if (draft := self._drafts.get(response_id)) is None:
@@ -63,6 +64,7 @@ class RecordJoin:
                 del self._drafts[response_id]  # Deltas expired unread, so no record can be right.
                 continue
             record["deltas"] += deltas
+            record["offsets"] += [frame["end"]] * len(deltas)
             if (last := deltas[-1][0]) in ("ended", "paused"):
                 record["final"] = last == "ended"
                 closed[response_id] = self._drafts.pop(response_id)
@@ -77,6 +79,7 @@ def _blank(response_id: str, first: int) -> Record:
         first=first,
         final=False,
         deltas=[],
+        offsets=[],
         prompting=None,
         generations=[],
         takeovers=[],
