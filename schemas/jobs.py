@@ -54,6 +54,9 @@ class Batch(Fact):
     completion_window: str
     metadata: dict[str, str] | None = None
     output_kept_ms: int = KEPT_MS
+    reasoning_field: str = "reasoning"
+    audit_unstored: bool = False
+    """This and `reasoning_field` are the settings of the edge that accepted it."""
     created_at: int
     expires_at: int
     results_from: int

@@ -10,16 +10,18 @@ from tokentape.models.load import load_engine
 from tokentape.schemas.settings import (
     EdgeSettings,
     EngineSettings,
+    JobSettings,
     LogSettings,
     MonitorSettings,
     WorkerSettings,
 )
 from tokentape.streams.catalog import ModelTopics, register
 from tokentape.streams.edge.server import bind, run_edge
+from tokentape.streams.jobs.role import run_jobs
 from tokentape.streams.log.base import Log
 from tokentape.streams.process import Process
 from tokentape.streams.processor.role import run_processor
-from tokentape.streams.tasks import task_group
+from tokentape.streams.tasks import task_group, together
 from tokentape.streams.worker.role import run_worker
 
 logger = logging.getLogger(__name__)
@@ -31,11 +33,12 @@ def serve(
     engine: EngineSettings,
     worker: WorkerSettings,
     edge: EdgeSettings,
+    jobs: JobSettings,
 ) -> None:
     process, listener = Process(log, monitor), bind(edge)
     process.check_log()
     loaded = load_engine(engine, shares_process=True)
-    process.run(lambda opened: run_all(opened, log, loaded, worker, edge, listener))
+    process.run(lambda opened: run_all(opened, log, loaded, worker, edge, listener, jobs))
 
 
 def worker(
@@ -47,8 +50,9 @@ def worker(
     process.run(lambda opened: run_worker(opened, loaded, worker, log))
 
 
-def processor(log: LogSettings, monitor: MonitorSettings) -> None:
-    Process(log, monitor).run(run_processor)
+def processor(log: LogSettings, monitor: MonitorSettings, jobs: JobSettings) -> None:
+    process = Process(log, monitor)
+    process.run(lambda opened: together(run_processor(opened), run_jobs(opened, jobs)))
 
 
 def edge(log: LogSettings, monitor: MonitorSettings, edge: EdgeSettings) -> None:
@@ -63,6 +67,7 @@ async def run_all(
     worker: WorkerSettings,
     edge: EdgeSettings,
     listener: socket.socket,
+    jobs: JobSettings | None = None,
 ) -> None:
     """Every role on one event loop, until cancelled."""
     topics = await register(log, engine.card.name, log_settings.partitions)
@@ -70,6 +75,7 @@ async def run_all(
     async with task_group() as roles:
         roles.create_task(run_worker(log, engine, worker, log_settings))
         roles.create_task(run_processor(log))
+        roles.create_task(run_jobs(log, jobs or JobSettings()))
         # The edge comes last, so that the first request it answers can be served.
         await _first_ticks(log, topics, dict(enumerate(ends)))
         logger.info("serving %s", topics.model)

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from tokentape.schemas.base import OperatorError
-from tokentape.streams.cli import audit, kafka, parse, roles, talk
+from tokentape.streams.cli import audit, batch, kafka, parse, roles, talk, tools
 from tokentape.streams.cli.terminal import printable
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ for role in (roles.serve, roles.worker, roles.processor, roles.edge, kafka.kafka
     app.command(rich_help_panel="Run")(role)
 for client in (talk.chat, talk.tail, parse.parse):
     app.command(rich_help_panel="Use")(client)
+app.add_typer(batch.app, name="batch", rich_help_panel="Use")
+app.command(rich_help_panel="Use")(tools.tools)
 app.add_typer(audit.app, name="audit", rich_help_panel="Use")
 
 

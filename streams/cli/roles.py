@@ -4,6 +4,7 @@ from tokentape.schemas.base import OperatorError
 from tokentape.schemas.settings import (
     EdgeSettings,
     EngineSettings,
+    JobSettings,
     LogSettings,
     MonitorSettings,
     WorkerSettings,
@@ -17,12 +18,13 @@ def serve(
     log: LogSettings,
     edge: EdgeSettings,
     worker: WorkerSettings,
+    jobs: JobSettings,
     monitor: MonitorSettings,
 ) -> None:
     """Run every role in one process, on the embedded log unless --kafka is given."""
     from tokentape.streams import launch
 
-    launch.serve(log, monitor, engine, worker, edge)
+    launch.serve(log, monitor, engine, worker, edge, jobs)
 
 
 @with_settings
@@ -36,11 +38,11 @@ def worker(
 
 
 @with_settings
-def processor(log: LogSettings, monitor: MonitorSettings) -> None:
+def processor(log: LogSettings, jobs: JobSettings, monitor: MonitorSettings) -> None:
     """Run a processor on Kafka: it parses tokens, archives responses and runs batch jobs."""
     from tokentape.streams import launch
 
-    launch.processor(_on_kafka(log), monitor)
+    launch.processor(_on_kafka(log), monitor, jobs)
 
 
 @with_settings

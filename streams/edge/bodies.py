@@ -50,6 +50,11 @@ def parse_json(data: bytes) -> Json:
         raise Refusal(f"The request is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(value, dict):
         raise Refusal("The request must be a JSON object.", code="invalid_json")
+    check_depth(value)
+    return value
+
+
+def check_depth(value: Json) -> None:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         level = [
@@ -59,5 +64,5 @@ def parse_json(data: bytes) -> Json:
             if type(child) in (dict, list)
         ]
         if not level:
-            return value
+            return
     raise Refusal(f"The request is nested more than {MAX_DEPTH} levels deep.")

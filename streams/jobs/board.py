@@ -20,7 +20,7 @@ from tokentape.schemas.jobs import (
     Result,
     Runner,
 )
-from tokentape.streams.log.base import Entry, Log, LogUnavailable, Topic
+from tokentape.streams.log.base import FILLER_KEY, Entry, Log, LogUnavailable, Topic
 from tokentape.streams.unreadable import set_aside
 
 JOBS = Topic("jobs", "compacted")
@@ -110,6 +110,8 @@ class Board:
         self._advance(end)
 
     def _apply(self, entry: Entry) -> None:
+        if entry.key == FILLER_KEY:
+            return
         changed = None
         with set_aside(JOBS, entry):
             changed = self._change(entry.key or b"", entry.value)

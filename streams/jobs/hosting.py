@@ -1,13 +1,13 @@
 """A request's `mcp` tools, turned into function tools and the rules of a tool loop."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
 from tokentape.schemas.base import Json, Refusal, Value
 from tokentape.schemas.jobs import Offer
-from tokentape.schemas.requests import LoopRules
+from tokentape.schemas.requests import LoopRules, Submit
 from tokentape.schemas.runners import NAME_PATTERN, Tool
 
 DEFAULT_TURNS = 16
@@ -17,13 +17,6 @@ Offers = Callable[[str], Offer | None]
 """Finds a label's tools among those of the caller's tenant."""
 
 _REMOTE = ("server_url", "connector_id", "tunnel_id", "authorization", "headers")
-
-
-class Hosting(NamedTuple):
-    tools: list[Json]
-    """In their Chat Completions shape."""
-    hosted: dict[str, str]
-    rules: LoopRules | None
 
 
 class Filter(Value):
@@ -61,7 +54,7 @@ class Server(Value):
             return rule != "never"
         if rule.always and rule.always.matches(tool):
             return True
-        return rule.never in (None, Filter()) or not (rule.never and rule.never.matches(tool))
+        return not (rule.never and rule.never != Filter() and rule.never.matches(tool))
 
 
 class Limits(Value):
@@ -74,34 +67,31 @@ def is_mcp(tool: Any) -> bool:
     return isinstance(tool, dict) and tool.get("type") == "mcp"
 
 
-def host(body: Json, offers: Offers) -> Hosting:
-    """Raises `Refusal`. With no `mcp` tools, the result is empty."""
-    declared = body["tools"] if isinstance(body.get("tools"), list) else []
+def host(body: Json, submit: Submit, offers: Offers) -> Submit:
+    """Make the submit a tool loop over its body's `mcp` tools. Raises `Refusal`."""
+    chat = submit.chat
+    sources = {tool["function"]["name"]: "the request" for tool in chat.tools}
     tools: dict[str, Tool] = {}
     hosted: dict[str, str] = {}
     needs_approval = []
-    for index, raw in enumerate(declared):
+    for index, raw in enumerate(body["tools"]):
         if not is_mcp(raw):
             continue
         server = _server(raw, f"tools[{index}]")
         for tool in _offered(server, offers, f"tools[{index}]"):
-            if tool.name in hosted:
+            if tool.name in sources:
                 raise Refusal(
-                    f"Both '{hosted[tool.name]}' and '{server.server_label}' offer a tool named "
+                    f"Both {sources[tool.name]} and '{server.server_label}' have a tool named "
                     f"'{tool.name}'. Leave one out with allowed_tools.",
                     param=f"tools[{index}]",
                 )
+            sources[tool.name] = f"'{server.server_label}'"
             tools[tool.name], hosted[tool.name] = tool, server.server_label
             if server.needs_approval(tool):
                 needs_approval.append(tool.name)
-    if not hosted:
-        return Hosting([], {}, None)
-    if body.get("n") not in (None, 1):
-        raise Refusal("A request with mcp tools has one choice: drop n.", param="n")
-    try:
-        limits = Limits.model_validate(body)
-    except ValidationError as error:
-        raise _refusal(error, "") from None
+    if isinstance(choice := chat.tool_choice, dict) and choice["function"]["name"] not in sources:
+        raise Refusal("tool_choice names a tool that is not on offer.", param="tool_choice")
+    limits = _limits(body)
     rules = LoopRules(
         needs_approval=needs_approval,
         repeatable=[tool.name for tool in tools.values() if tool.read_only or tool.idempotent],
@@ -109,7 +99,23 @@ def host(body: Json, offers: Offers) -> Hosting:
         max_seconds=limits.max_seconds or DEFAULT_SECONDS,
         max_calls=limits.max_tool_calls,
     )
-    return Hosting([_function(tool) for tool in tools.values()], hosted, rules)
+    chat = chat.model_copy(update={"tools": [*chat.tools, *map(_function, tools.values())]})
+    return submit.model_copy(update={"chat": chat, "hosted": hosted, "rules": rules})
+
+
+def check_hosting(body: Json) -> None:
+    """What `host` can refuse without knowing the offers."""
+    _limits(body)
+    for index, raw in enumerate(body["tools"]):
+        if is_mcp(raw):
+            _server(raw, f"tools[{index}]")
+
+
+def _limits(body: Json) -> Limits:
+    try:
+        return Limits.model_validate(body)
+    except ValidationError as error:
+        raise _refusal(error, "") from None
 
 
 def _server(raw: Json, param: str) -> Server:

@@ -1,0 +1,1 @@
+"""What `tokentape batch` does."""

@@ -1,0 +1,1 @@
+"""The tool runner: the process, on the user's side, that makes the calls."""
