@@ -75,11 +75,14 @@ class JsonSchema(Sent):
     strict: bool | None = None
 
 
+class Delivery(Sent):
+    stream: bool = False
+
+
 class Generation(Sent):
     """The fields that all three APIs take, by their own standard or as an extension."""
 
     model: Name | None = None
-    stream: bool = False
     store: bool = True
     conversation: (
         Annotated[Name, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)] | None

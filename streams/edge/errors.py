@@ -76,6 +76,12 @@ def error_body(failure: Failure, api: Api = "responses") -> Json:
     }
 
 
+def error_event(failure: Failure) -> Json:
+    """An error event. The flat fields are the SDK's type for it; the nested one makes it raise."""
+    flat = {"code": failure.code, "message": failure.message, "param": failure.param}
+    return {"type": "error", "status": failure.status, **flat, **error_body(failure)}
+
+
 def error_headers(failure: Failure) -> dict[str, str]:
     if failure.status in (429, 503):
         return {"retry-after": "1"}

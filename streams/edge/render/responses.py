@@ -3,7 +3,7 @@
 from orjson import dumps
 
 from tokentape.schemas.base import Failure, Json
-from tokentape.streams.edge.errors import error_body
+from tokentape.streams.edge.errors import error_body, error_event
 from tokentape.streams.edge.render.base import Item, Renderer, Step
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call_args": "fc", "approval": "mcpr"}
@@ -25,18 +25,8 @@ class ResponsesRenderer(Renderer):
         return self._response(self._status())
 
     def interruption(self, failure: Failure, cursor: int) -> bytes:
-        # The flat fields are the SDK's type for this event, and the nested one makes it raise.
-        flat = {"code": failure.code, "message": failure.message, "param": failure.param}
-        return sse(
-            {
-                "type": "error",
-                **flat,
-                **error_body(failure),
-                "status": failure.status,
-                "response_id": self.request["id"],
-                "sequence_number": cursor,
-            }
-        )
+        fields = {"response_id": self.request["id"], "sequence_number": cursor}
+        return sse({**error_event(failure), **fields})
 
     def _begin(self) -> tuple[bytes, bytes]:
         response = self._response("in_progress")
