@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGTERM
 from typing import Any
 
 import httpx
@@ -136,7 +137,7 @@ class Role:
         self.process.kill()
         self.process.wait()
 
-    def stop(self, number=signal.SIGTERM):
+    def stop(self, number=SIGTERM):
         """Ask it to stop, and return its exit status."""
         self.signal(number)
         return self.process.wait(60)
