@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -23,7 +24,7 @@ from tokentape.streams.edge.bodies import JsonResponse
 from tokentape.streams.edge.context import Edge
 
 ARCHIVE_SECONDS = 2.0
-"""How long a request waits for the record of a response that may have ended just now."""
+"""How long a request waits for the records of responses that ended just before it."""
 
 _JSON_LINES = "application/jsonl"
 
@@ -58,15 +59,15 @@ class AuditRoutes:
         await insisting(self._announce_key)
 
     async def calls(self, request: Request) -> Response:
-        query = _query(CallQuery, request)
-        await self._archive.catch_up()
-        calls, following = self._index.calls.search(caller(request).tenant, query)
+        query, tenant = _query(CallQuery, request), caller(request).tenant
+        await self._settle(tenant)
+        calls, following = self._index.calls.search(tenant, query)
         return JsonResponse({"data": calls, "next": following})
 
     async def responses(self, request: Request) -> Response:
-        query = _query(PageQuery, request)
-        await self._archive.catch_up()
-        responses, following = self._index.responses.page(caller(request).tenant, query)
+        query, tenant = _query(PageQuery, request), caller(request).tenant
+        await self._settle(tenant)
+        responses, following = self._index.responses.page(tenant, query)
         return JsonResponse({"data": responses, "next": following})
 
     async def response(self, request: Request) -> Response:
@@ -78,9 +79,15 @@ class AuditRoutes:
         return JsonResponse(await asyncio.to_thread(response_view, records, calls, traced=traced))
 
     async def erase(self, request: Request) -> Response:
-        response_id = await self._own_response(request)
-        await self._archive.erase(caller(request).tenant, response_id)
-        return JsonResponse({"id": response_id, "object": "response", "deleted": True})
+        response_id, tenant, hub = request.path_params["id"], caller(request).tenant, self._edge.hub
+        try:
+            await hub.cancel(await hub.find(tenant, response_id))
+        except Refusal as refusal:
+            if refusal.failure.status != 404:
+                raise
+            await self._own_response(request)  # The audit may keep what clients cannot retrieve.
+        await self._archive.erase(tenant, response_id)
+        return JsonResponse({"id": response_id, "object": "response.deleted", "deleted": True})
 
     async def records_of_response(self, request: Request) -> Response:
         names = self._index.record_names(await self._own_response(request))
@@ -88,7 +95,7 @@ class AuditRoutes:
 
     async def records(self, request: Request) -> Response:
         period, tenant = _query(Period, request), caller(request).tenant
-        await self._archive.catch_up()
+        await self._settle(tenant)
 
         async def lines() -> AsyncIterator[bytes]:
             query: PageQuery | None = PageQuery(**period.model_dump(), limit=500)
@@ -103,6 +110,7 @@ class AuditRoutes:
 
     async def export(self, request: Request) -> Response:
         tenant = caller(request).tenant
+        await self._settle(tenant)
         await wait_for_seals(self._archive, tenant)
         await self._announce_key()
         return StreamingResponse(export(self._archive, tenant, self._key), media_type=_JSON_LINES)
@@ -118,17 +126,30 @@ class AuditRoutes:
             await self._edge.log.append(LEDGER, 0, encode(Signer(key=self._key_name).to_json()))
             await self._archive.catch_up_ledger()
 
+    async def _settle(self, tenant: str, only: str | None = None) -> None:
+        """Wait for the records of responses that have ended, which follow them by a moment."""
+        archive = self._archive
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ARCHIVE_SECONDS):
+                ended = [
+                    held.id
+                    for partition in await self._edge.hub.ready_partitions()
+                    for held in partition.held.values()
+                    if held.ending and held.request["archive"]
+                    if held.request["tenant"] == tenant and only in (None, held.id)
+                ]
+                for response_id in ended:
+                    while not (archive.is_final(response_id) or archive.is_erased(response_id)):
+                        await asyncio.sleep(0.01)
+        await archive.catch_up()
+
     async def _own_response(self, request: Request) -> str:
         response_id, tenant = str(request.path_params["id"]), caller(request).tenant
-        patience = 0 if request.query_params.get("wait") == "false" else ARCHIVE_SECONDS
-        deadline = asyncio.get_running_loop().time() + patience
-        await self._archive.catch_up()
-        while self._archive.tenant_of(response_id) != tenant:
-            if self._index.erasure_of(tenant, response_id):
-                raise Refusal(f"{response_id} was erased.", status=404, code="erased")
-            if asyncio.get_running_loop().time() > deadline:
-                raise _no_record(response_id)
-            await asyncio.sleep(0.02)
+        await self._settle(tenant, response_id)
+        if self._index.erasure_of(tenant, response_id):
+            raise Refusal(f"{response_id} was erased.", status=404, code="erased")
+        if self._archive.tenant_of(response_id) != tenant:
+            raise _no_record(response_id)
         return response_id
 
     async def _lines(self, names: list[RecordName]) -> AsyncIterator[bytes]:

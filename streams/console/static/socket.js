@@ -3,6 +3,7 @@
 import { post } from "./api.js";
 
 const RETRY_MILLISECONDS = 1000;
+const PASSING = ["ticket_expired", "edge_restarting", "log_unavailable", "index_behind", "no_worker"];
 
 const subscriptions = new Map();
 let socket = null;
@@ -29,7 +30,7 @@ export async function connect() {
   };
   let ticket;
   try {
-    ({ ticket } = await post("/v1/tickets"));
+    ({ ticket } = await post("/v1/tickets", { expires_in: 3600 }));
   } catch (error) {
     return error.status === 401 ? report(false) : retry();
   }
@@ -45,13 +46,15 @@ export async function connect() {
     const subscription = subscriptions.get(event.stream_id);
     if (!subscription) return;
     const { scope, onDelta, onError } = subscription;
-    if (event.type === "error") {
+    if (scope.all) scope.cursor = event.cursor ?? scope.cursor;
+    if (event.type === "error" && PASSING.includes(event.error.code)) {
+      socket.close();
+    } else if (event.type === "error") {
       subscriptions.delete(event.stream_id);
       onError(event.error);
     } else if (event.type === "response.delta") {
-      if (scope.all) scope.cursor = event.cursor;
-      else if (event.delta[0] === "ended") subscriptions.delete(event.stream_id);
-      else scope.starting_after = event.sequence_number;
+      if (!scope.all) scope.starting_after = event.sequence_number;
+      if (!scope.all && event.delta[0] === "ended") subscriptions.delete(event.stream_id);
       onDelta(event);
     }
   };

@@ -115,10 +115,11 @@ class Audit:
         return running(self.log.run(sealer_spec(self.log, self.topics)))
 
     @asynccontextmanager
-    async def archive(self):
+    async def archive(self, *, caught_up=True):
         archive = Archive(self.log, self.data)
         async with running(archive.run()):
-            await archive.catch_up()
+            if caught_up:
+                await archive.catch_up()
             yield archive
 
     async def publish(self, *records):

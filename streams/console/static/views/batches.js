@@ -108,7 +108,7 @@ function parkedCall(call) {
     controls.disabled = true;
     try {
       const path = `/v1/parked_calls/${encodeURIComponent(call.id)}/${action}`;
-      await post(`${path}?response=${call.response_id}`, { ...body(), by: "console" });
+      await post(path, { ...body(), by: "console" });
       dispatchEvent(new Event("decided"));
     } catch (error) {
       fill(notice, problem(error));

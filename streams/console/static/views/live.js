@@ -69,7 +69,8 @@ class Feed {
   #listen() {
     fill(this.#notice);
     const onError = (error) => fill(this.#notice, problem(error, () => this.#listen()));
-    subscribe(this.#signal, { all: true, cursor: "now" }, (event) => this.#take(event), onError);
+    const scope = { all: true, cursor: "now", caught_up: true };
+    subscribe(this.#signal, scope, (event) => this.#take(event), onError);
   }
 
   #take(event) {

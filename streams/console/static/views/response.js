@@ -41,8 +41,7 @@ export function response({ id = "", query, signal }) {
 
   poll(signal, 500, async () => {
     try {
-      const wait = Boolean(card?.ending);
-      const view = await api(path, { query: { trace: true, wait } });
+      const view = await api(path, { query: { trace: true } });
       draw(view);
       return view.ending;
     } catch (error) {
