@@ -63,7 +63,7 @@ def closed(schema: Schema) -> Schema:
 
 def json_rule(schema: Schema, root: Schema, *, strict: bool, compact: bool = False) -> str:
     """The body of a rule for JSON with fixed white space, which leaves the most tokens forced."""
-    gap = "" if compact else " "
+    gap = " ?" if compact else " "
     options = {
         "whitespace_flexible": False,
         "item_separator": "," + gap,

@@ -16,6 +16,7 @@ from tokentape.parsers.templates import lead, leading
 
 # What a malformed schema raises when a keyword has a value of the wrong kind.
 _BAD_SCHEMA = (ValueError, TypeError, AttributeError, RecursionError)
+_NEWLINE = '"\\n"?'
 
 
 class Function(NamedTuple):
@@ -82,7 +83,9 @@ class Turn:
             return lark.literal(region.close[0])
         text = lark.text(lead(closer) for closer in region.close)
         closers = region.close if budget is None else region.close[:1]
-        return lark.choice(lark.until(text, closer.lstrip(), budget) for closer in closers)
+        # Free text on either side takes in the closer's framing, however the model writes it.
+        bare = [closer.strip() if self._free else closer.lstrip() for closer in closers]
+        return lark.choice(lark.until(text, closer, budget) for closer in bare)
 
     def _opener(self, template: str) -> str:
         """A marker where the turn or one of its messages starts."""
@@ -165,7 +168,9 @@ class Turn:
             for begin in form.begin:
                 first = lark.choice(self._first_call(form, begin + o, text) for o in form.open)
                 end = lark.literal(form.end) if begin else ""
-                options.append(f"{first} {self._later_calls(form)} {end}")
+                # A model that ends its calls with a newline must not be forced into one more.
+                last = _NEWLINE if "\n" in form.separator + "".join(form.open) else ""
+                options.append(f"{first} {self._later_calls(form)} {end} {last}")
                 if text and begin.rstrip().endswith("[") and not form.only_at_start:
                     options.append(lark.until(text, begin.strip() + form.end.strip()))
         return options
@@ -191,13 +196,15 @@ class Turn:
     def _later_calls(self, form: CallForm) -> str:
         lark, turn_end = self._lark, self._format.turn_end
         closer = form.close[0] if form.close else ""
-        last = f"({lark.literal(closer)})?" if closer in turn_end else lark.literal(closer)
+        stops = [closer for closer in form.close if closer in turn_end]
+        last = f"({lark.literal(stops[0])})?" if stops else lark.literal(closer)
         if self._demands.one_call:
             return last
         between = next((closer for closer in form.close if closer not in turn_end), closer)
         openers = [form.separator + o.lstrip() if form.separator else o for o in form.open]
         call = lark.choice(self._call(form, opener) for opener in openers)
-        return f"({lark.literal(between)} {call})* {last}"
+        gap = _NEWLINE if openers[0].startswith("\n") else ""
+        return f"({lark.literal(between)} {gap} {call})* {last}"
 
     def _call(self, form: CallForm, opener: str) -> str:
         """A call to any of the functions, less its closer."""

@@ -194,7 +194,7 @@ class _Writer:
 
     def _constant(self, leaf: Leaf) -> str:
         values = [True, False] if leaf.get("type") == "boolean" else [leaf.get("const")]
-        words = [*map(_json, values), *(_PYTHON_WORDS[v] for v in values if self._python)]
+        words = [*map(_json, values), *(_PYTHON_WORDS[v] for v in values)]
         return " | ".join(map(quoted, words))
 
     def _string(self, leaf: Leaf) -> str:

@@ -1,0 +1,58 @@
+import http.server
+import threading
+
+import pytest
+
+from tests.parsers.support import TOOLS, tool
+from tokentape.parsers import GrammarError, build_grammar, schema_faults
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "fault"),
+    [
+        ("get_weather", "{}", "'city' is a required property"),
+        ("get_weather", '{"city": "a", "city": "b"}', "the key 'city' is repeated"),
+        ("save", '{"ratio": 1e999}', "not a finite number"),
+        ("save", '{"ratio": NaN}', "not a finite number"),
+        ("save", '{"items": ' + "[" * 100_000, "not valid JSON"),
+        ("ping", "[]", "not a JSON object"),
+        ("pong", "{}", "no tool is named 'pong'"),
+        ("get_weather", '{"city": ["' + "x" * 9000 + '"]}', "is not of type 'string'"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_fault_is_named_briefly(name, arguments, fault):
+    (found,) = schema_faults(TOOLS, name, arguments)
+    assert fault in found and len(found) < 320
+
+
+def test_a_valid_call_has_no_faults():
+    assert schema_faults([{"type": "function", "function": {"name": "f"}}], "f", '{"a": 1}') == []
+    nullable = tool("f", v={"type": "string", "nullable": True})
+    assert schema_faults([nullable], "f", '{"v": null}') == []
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "text"}, {"pattern": "("}, {"$ref": "#/properties/v"}, {"anyOf": 3}]
+)
+def test_a_bad_schema_is_a_fault_and_no_exception(schema):
+    (fault,) = schema_faults([tool("f", v=schema)], "f", '{"v": "x"}')
+    assert "the tool's schema cannot be applied" in fault
+
+
+def test_a_remote_reference_is_never_fetched():
+    fetched = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            fetched.append(self.path)
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        tools = [tool("f", strict=True, v={"$ref": f"http://127.0.0.1:{server.server_port}/v"})]
+        faults = schema_faults(tools, "f", '{"v": 1}')
+        with pytest.raises(GrammarError):
+            build_grammar("hermes", tools=tools, special_tokens={})
+        server.shutdown()
+    assert faults and not fetched
