@@ -186,6 +186,7 @@ def _load(settings, *, shares_process):
         format=settings.format or "qwen3",
         step_seconds=float(os.environ.get("SCRIPTED_STEP_SECONDS", 0)),
         slots=slots and int(slots),
+        stride=int(os.environ.get("SCRIPTED_STRIDE", 1)),
     )
 
 

@@ -1,0 +1,1 @@
+"""What durability costs: the pipeline on real Kafka, beside a baseline for each figure."""
