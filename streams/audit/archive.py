@@ -36,7 +36,7 @@ SCRUB_SECONDS = 600.0
 """A scrub rewrites all search terms, so erasures that come close together share one."""
 _RETRY_SECONDS = 0.5
 _FLUSH_SECONDS = 2.0
-_ENTRIES_AT_ONCE = 64
+_ENTRIES_AT_ONCE = 24
 _BATCH_BYTES = 2 << 20
 
 

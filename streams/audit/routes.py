@@ -1,7 +1,7 @@
 """The audit's HTTP API. Every route sees the caller's tenant only."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -61,14 +61,12 @@ class AuditRoutes:
     async def calls(self, request: Request) -> Response:
         query, tenant = _query(CallQuery, request), caller(request).tenant
         await self._settle(tenant)
-        calls, following = self._index.calls.search(tenant, query)
-        return JsonResponse({"data": calls, "next": following})
+        return _page(*self._index.calls.search(tenant, query))
 
     async def responses(self, request: Request) -> Response:
         query, tenant = _query(PageQuery, request), caller(request).tenant
         await self._settle(tenant)
-        responses, following = self._index.responses.page(tenant, query)
-        return JsonResponse({"data": responses, "next": following})
+        return _page(*self._index.responses.page(tenant, query))
 
     async def response(self, request: Request) -> Response:
         response_id = await self._own_response(request)
@@ -166,6 +164,11 @@ def _query(kind: type[Query], request: Request) -> Query:
             if name != "ticket"
         }
     )
+
+
+def _page(rows: Sequence[object], following: int | None) -> Response:
+    # As a number, JavaScript would round it.
+    return JsonResponse({"data": rows, "next": following and str(following)})
 
 
 def _no_record(response_id: str) -> Refusal:

@@ -4,13 +4,14 @@
     python -m tests.benchmarks.audit fill FOLDER [--calls 1000000]
     python -m tests.benchmarks.audit measure FOLDER
 
-`fill` writes records to an embedded log, and lets the real sealer and index take them in.
+`fill` tops an embedded log up to that many calls, and lets the real sealer and index take them in.
 `measure` starts an edge process on that folder, and uses HTTP and the real command line.
 """
 
 import argparse
 import asyncio
 import random
+import secrets
 import shutil
 import statistics
 import subprocess
@@ -29,11 +30,15 @@ from tests.streams.audit.support import START, Audit, call_ids, record
 from tests.support.scripted import call, think
 from tests.support.service import REAL, free_port, get_json, wait_until
 from tokentape.schemas.chat import Message
+from tokentape.schemas.ids import place_of, response_id
 from tokentape.schemas.settings import EdgeSettings, LogSettings
+from tokentape.streams.audit.pieces import read_values
 from tokentape.streams.edge.server import bind, run_edge
 from tokentape.streams.log.connect import open_log
 
 CALLS_PER_RESPONSE = 4
+DISTINCT = 25_000
+"""Outputs that are generated. Later responses repeat them, and replay leaves those out."""
 PROSE = Path(argparse.__file__).read_text().split()
 """Text with a natural spread of words."""
 
@@ -66,33 +71,58 @@ def response(rng, number, previous):
     ]
     start = rng.randrange(len(PROSE))
     reasoning = " ".join(PROSE[start : start + 30])
-    messages = [Message(role="user", content=f"Ticket {number}")]
-    if previous:
-        messages.append(Message(role="tool", tool_call_id=call_ids(previous)[0], content="done"))
     return record(
-        think(reasoning) + "\n".join(calls),
-        tenant="default",
-        at=START + number * 1000,
-        messages=messages,
-        batch=f"batch_{number // 12_500}",
-        conversation=f"conversation_{number // 5}",
+        think(reasoning) + "\n".join(calls), tenant="default", **context(number, previous)
     )
 
 
+def copy(data, number, previous):
+    """An earlier output as a new response, which is much quicker than parsing another."""
+    made, fields = orjson.loads(data), context(number, previous)
+    request = made["deltas"][0][3]["request"]
+    request["chat"]["messages"] = [message.to_json() for message in fields.pop("messages")]
+    made["id"] = response_id(place_of(made["id"]))
+    request.update(fields, id=made["id"])
+    for kind, _, _, value in made["deltas"]:
+        if kind == "call_start":
+            value["id"] = f"call_{secrets.token_hex(12)}"
+    return made
+
+
+def context(number, previous):
+    messages = [Message(role="user", content=f"Ticket {number}")]
+    if previous:
+        messages.append(Message(role="tool", tool_call_id=call_ids(previous)[0], content="done"))
+    return {
+        "at": START + number * 1000,
+        "messages": messages,
+        "batch": f"batch_{number // 12_500}",
+        "conversation": f"conversation_{number // 5}",
+    }
+
+
 async def fill(folder, calls):
-    rng, made, count = random.Random(0), None, calls // CALLS_PER_RESPONSE
+    made, count = None, calls // CALLS_PER_RESPONSE
     async with open_log(LogSettings(data=folder)) as log:
         audit = await Audit.on(log, folder, partitions=1)
-        for start in range(0, count, 100):
-            numbers = range(start, min(count, start + 100))
-            await audit.publish(*[made := response(rng, number, made) for number in numbers])
+        _, before = await log.bounds(audit.topics.records, 0)
+        for start in range(before, count, 100):
+            rng, numbers = random.Random(start), range(start, start + 100)
+            if start < DISTINCT:
+                batch = [made := response(rng, number, made) for number in numbers]
+            else:
+                offsets = [number % DISTINCT for number in numbers]
+                originals = await read_values(log, audit.topics.records, 0, offsets)
+                batch = [made := copy(originals[n % DISTINCT], n, made) for n in numbers]
+            await audit.publish(*batch)
         began = time.process_time()
         async with audit.sealer(), audit.archive(caught_up=False) as archive:
             while archive.index.chain_length("default") < count or not archive.is_final(made["id"]):
                 await asyncio.sleep(0.2)
         seconds = time.process_time() - began
     size = sum(path.stat().st_size for path in (folder / "index").iterdir())
-    print(f"sealed and indexed {calls:,} calls in {seconds:.0f} CPU s; index {size >> 20} MB")
+    added = calls - before * CALLS_PER_RESPONSE
+    print(f"sealed and indexed {added:,} calls in {seconds:.0f} CPU s; index {size >> 20} MB")
 
 
 async def serve(folder, port):
@@ -134,7 +164,7 @@ def search(url):
 
 
 def replay(url, scratch, edge):
-    until, tokens = START + 25_000 * 1000, 0
+    until, tokens = START + DISTINCT * 1000, 0
     with httpx.stream("GET", f"{url}/v1/audit/records", params={"until": until}) as reply:
         for line in reply.iter_lines():
             tokens += len(orjson.loads(line)["generations"][0]["ids"])

@@ -15,6 +15,14 @@ export class ApiError extends Error {
   }
 }
 
+// A seed has more digits than a number holds, and the audit must show it as it was.
+const parse = (text) =>
+  JSON.parse(text, (_, value, context) =>
+    context && Number.isInteger(value) && !Number.isSafeInteger(value)
+      ? JSON.rawJSON(context.source)
+      : value,
+  );
+
 export async function api(path, { method = "GET", query, body } = {}) {
   const headers = { "Content-Type": "application/json" };
   if (access.key()) headers.Authorization = `Bearer ${access.key()}`;
@@ -25,7 +33,7 @@ export async function api(path, { method = "GET", query, body } = {}) {
   } catch {
     throw new ApiError("The server cannot be reached.");
   }
-  const value = await reply.json().catch(() => null);
+  const value = await reply.text().then(parse).catch(() => null);
   if (reply.ok && value) return value;
   if (reply.status === 401) access.dispatchEvent(new Event("refused"));
   const message = value?.error?.message ?? `The server answered with status ${reply.status}.`;

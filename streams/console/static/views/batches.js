@@ -84,7 +84,7 @@ function row({ id, created_at, status, model, request_counts, parked_calls }, on
     h("td.wide", h(".progress", progress, share("good", completed), share("bad", failed))),
     h(
       "td.tight",
-      `${completed.toLocaleString()} of ${total.toLocaleString()} done`,
+      `${(completed + failed).toLocaleString()} of ${total.toLocaleString()} done`,
       h(".muted", [failed && `${failed} failed`, parked_calls && `${parked_calls} parked`].filter(Boolean).join(" · ")),
     ),
     h(

@@ -35,7 +35,7 @@ export function calls({ query, signal }) {
       if (!body.rows.length) return fill(results, footer.children[0]);
     }
     if (signal.aborted) return;
-    const titles = ["Time", "Tool", "Arguments", "Outcome", "Result", "Tokens"];
+    const titles = ["Time", "Tool", "Arguments", "Outcome", "Result", "Response", "Tokens"];
     fill(results, body.rows.length ? [table(titles, body), footer] : nothing(query));
   }
 
@@ -115,6 +115,7 @@ function row(call) {
       result && h(".clamped", h("code", (result.text ?? "").slice(0, MOST_SHOWN))),
       approval && approval.state !== "approval_requested" && h(".clamped.muted", approvalText(approval)),
     ),
+    h("td.tight.muted.mono", { title: response_id }, `…${response_id.slice(-8)}`),
     h("td.tight.muted.mono", tokens?.join(":")),
   );
 }
