@@ -21,6 +21,10 @@ spec:
             - secretRef: { name: tokentape-keys }
           ports:
             - { name: http, containerPort: 8000 }
+          env:
+            - { name: TOKENTAPE_AUDIT_KEY_FILE, value: /audit/key.pem }
+          volumeMounts:
+            - { name: audit-key, mountPath: /audit, readOnly: true }
           lifecycle:
             # The Service stops sending connections here before the edge begins to drain.
             preStop:
@@ -28,6 +32,9 @@ spec:
           resources:
             requests: { cpu: "1", memory: 1Gi }
             limits: { memory: 4Gi }
+      volumes:
+        - name: audit-key
+          secret: { secretName: tokentape-audit, defaultMode: 0440 }
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,4 +1,6 @@
 # kubectl create secret generic tokentape-keys --from-literal=TOKENTAPE_API_KEYS=tenant:key
+# openssl genpkey -algorithm ed25519 -out key.pem
+# kubectl create secret generic tokentape-audit --from-file=key.pem
 # kubectl apply -k infra/kubernetes
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

@@ -104,10 +104,13 @@ def idle(kafka):
         spent = (cpu_seconds(pid) - was for pid, was in zip(pids.values(), before, strict=True))
         return ", ".join(f"{name} {5 * s:.1f}%" for name, s in zip(pids, spent, strict=True))
 
-    with stand.pipeline(kafka) as pipeline, tempfile.TemporaryDirectory() as folder:
-        with Cluster(LogSettings(data=Path(folder)), folder) as cluster:
-            cluster.wait_until_serving(server := cluster.start("serve"))
-            print("Idle, of one core:", percent(pipeline.pids | {"serve": server.process.pid}))
+    with (
+        stand.pipeline(kafka) as pipeline,
+        tempfile.TemporaryDirectory() as folder,
+        Cluster(LogSettings(data=Path(folder)), folder) as cluster,
+    ):
+        cluster.wait_until_serving(server := cluster.start("serve"))
+        print("Idle, of one core:", percent(pipeline.pids | {"serve": server.process.pid}))
     start = time.perf_counter()
     subprocess.run([*REAL, "--help"], check=True, capture_output=True)
     print(f"tokentape --help: {time.perf_counter() - start:.2f} s")
