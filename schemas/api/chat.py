@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tokentape.schemas.api.common import (
     MAX_CHOICES,
+    MAX_MESSAGES,
     MAX_TOOLS,
     Effort,
     Function,
@@ -56,7 +57,7 @@ class StreamOptions(Sent):
 
 
 class ChatRequest(Generation):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from tokentape.schemas.base import Json
 
+MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
 MAX_CHOICES = 16
 MAX_TOP_LOGPROBS = 20
@@ -58,7 +59,7 @@ class Part(Sent):
         return self
 
 
-Parts = Annotated[list[Part], BeforeValidator(as_text_part)]
+Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES), BeforeValidator(as_text_part)]
 
 
 class Function(Sent):

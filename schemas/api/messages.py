@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from tokentape.schemas.api.common import (
+    MAX_MESSAGES,
     MAX_TOOLS,
     Effort,
     Generation,
@@ -82,7 +83,7 @@ class OutputConfig(Sent):
 
 
 class MessagesRequest(Generation):
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Parts = []
     tools: list[MessagesTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()

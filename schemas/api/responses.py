@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from tokentape.schemas.api.common import (
+    MAX_MESSAGES,
     MAX_TOOLS,
     Effort,
     Function,
@@ -97,7 +98,9 @@ class Reasoning(Sent):
 
 
 class ResponsesRequest(Generation):
-    input: Annotated[list[InputItem], BeforeValidator(_as_items)] = []
+    input: Annotated[
+        list[InputItem], Field(max_length=MAX_MESSAGES), BeforeValidator(_as_items)
+    ] = []
     instructions: str | None = None
     previous_response_id: Name | None = None
     background: bool = False

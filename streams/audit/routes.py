@@ -132,7 +132,7 @@ class AuditRoutes:
                 ended = [
                     held.id
                     for partition in await self._edge.hub.ready_partitions()
-                    for held in partition.held.values()
+                    for held in partition.memory.held.values()
                     if held.ending and held.request["archive"]
                     if held.request["tenant"] == tenant and only in (None, held.id)
                 ]

@@ -149,7 +149,7 @@ class Feed:
     def _held(self, partition: Partition) -> dict[str, Transcript]:
         return {
             held.id: held
-            for held in partition.held.values()
+            for held in partition.memory.held.values()
             if held.deltas and held.is_retrievable and self._subject in held.subjects
         }
 

@@ -58,7 +58,7 @@ class Hub:
             transcript.listeners
             for partition in self.partitions
             if self.is_live(partition)
-            for transcript in partition.known.values()
+            for transcript in partition.memory.known.values()
         )
 
     def is_live(self, partition: Partition) -> bool:
@@ -110,7 +110,7 @@ class Hub:
 
     async def ready_partitions(self) -> list[Partition]:
         """All partitions, once they and the index reflect what is on the log now."""
-        partitions = [partition for model in await self.models(fresh=True) for partition in model]
+        partitions = [partition for model in await self.models() for partition in model]
         async with patience():
             await asyncio.gather(*(partition.sync() for partition in partitions))
             for partition in partitions:
@@ -125,8 +125,8 @@ class Hub:
             found += [(each.at, each.id) for each in stored]
             found += [
                 (held.request["at"], held.id)
-                for held in partition.held.values()
-                if held.conversation == conversation and subject in held.subjects
+                for held in partition.memory.held.values()
+                if subject in held.subjects
             ]
         for _, response_id in sorted(set(found), reverse=True):
             partition_of = self._partition(response_id)
@@ -195,7 +195,7 @@ class Hub:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
                 for partition in self.partitions:
-                    partition.release_ended()
+                    partition.release()
                     if partition.caught_up.is_set() and not self.is_live(partition):
                         for transcript in self._give_up(partition):
                             cancels.create_task(self._cancel_quietly(transcript))
@@ -218,14 +218,15 @@ class Hub:
         """The unfinished foreground responses that have a subscriber here."""
         return [
             transcript
-            for transcript in partition.known.values()
+            for transcript in partition.memory.known.values()
             if not (transcript.ending or transcript.request["background"])
             and (transcript.listeners or transcript.subjects[0] in self.feeds)
         ]
 
     async def _renew_leases(self) -> None:
         async def renew(partition: Partition) -> None:
-            if self.is_live(partition) and (attended := self._attended(partition)):
+            # Even if the partition is silent: that may be the processor's fault alone.
+            if attended := self._attended(partition):
                 with suppress(Refusal, LogUnavailable):
                     await partition.append(Watch(ids=[transcript.id for transcript in attended]))
 

@@ -155,6 +155,6 @@ def _check_room(edge: Edge, model: list[Partition], partition: Partition, submit
     if not submit.background and not edge.hub.is_live(partition):
         raise refusal(NO_WORKER)
     limit = edge.settings.max_in_flight
-    if sum(len(each.in_flight) for each in model) >= limit:
+    if sum(len(each.memory.in_flight) for each in model) >= limit:
         message = f"This model has {limit} responses in flight, which is its limit."
         raise Refusal(message, status=429, code="overloaded")

@@ -1,4 +1,4 @@
-"""What an edge holds of one partition, and how it finds the rest.
+"""Following one partition, and finding a response in it.
 
 A response is in one of three places, and moves only forward: in `requests` until a worker opens
 it, in memory until its last record is indexed, and in `records` from then on.
@@ -6,10 +6,8 @@ it, in memory until its last record is indexed, and in `records` from then on.
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from weakref import WeakValueDictionary
 
 from tokentape.schemas.base import Failure, Json, Refusal
 from tokentape.schemas.codec import encode
@@ -19,6 +17,7 @@ from tokentape.schemas.requests import Request, Submit
 from tokentape.streams.audit.archive import Archive
 from tokentape.streams.catalog import ModelTopics
 from tokentape.streams.edge.errors import failure_of, not_found
+from tokentape.streams.edge.memory import Memory
 from tokentape.streams.edge.transcript import Transcript
 from tokentape.streams.edge.unopened import Unopened
 from tokentape.streams.log.base import Entry, Log, LogUnavailable
@@ -27,9 +26,6 @@ from tokentape.streams.readers import DeltaReader, latest_mark
 
 PATIENCE_SECONDS = 10.0
 """How long a request waits for the log, or for this edge to catch up with it."""
-RETRY_WINDOW_SECONDS = 600.0
-"""How long a response with an Idempotency-Key and no record stays for a retry to find."""
-_MOST_KEPT_FOR_RETRY = 4096
 _FRESHNESS_SECONDS = 2.0
 
 _DELTAS_LOST = Failure(
@@ -70,10 +66,7 @@ class Partition:
         """The frames taken reflect every request before this offset."""
         self.heard = 0.0
         """When the last frame came, which took a live worker and a live processor."""
-        self.in_flight: set[str] = set()
-        self.held: dict[str, Transcript] = {}
-        self.known: WeakValueDictionary[str, Transcript] = WeakValueDictionary()
-        """Those held, and any other that someone still reads."""
+        self.memory = Memory()
         self.caught_up = asyncio.Event()
         """What `deltas` held at the start has been taken."""
         self.ready = asyncio.Event()
@@ -82,9 +75,6 @@ class Partition:
         self._offset = self._backlog_end = self._backlog_position = self._records_needed = 0
         self._progress = asyncio.Event()
         self._unopened = Unopened(log, topics.requests, number)
-        self._queued: dict[str, Transcript] = {}
-        self._ended: list[Transcript] = []
-        self._kept_for_retry: OrderedDict[Transcript, float] = OrderedDict()
         self._strays: dict[str, list[tuple[Group, int]]] = {}
         """Groups of tool loops that began before this edge did."""
         self._lag = LAG.labels(topics.model, "edge")
@@ -133,24 +123,24 @@ class Partition:
 
     async def submit(self, request: Submit) -> Transcript:
         # Held first, since its deltas may come before the log's acknowledgement.
-        transcript = self.known.get(request.id) or self._queue(request.to_json())
+        transcript = self.memory.known.get(request.id) or self.memory.queue(request.to_json())
         try:
             transcript.request_offset = await self.append(request)
         except BaseException:
             if not transcript.deltas and transcript.request_offset is None:
-                self._lose(transcript, _OVERTAKEN)
+                self.memory.lose(transcript, _OVERTAKEN)
             raise
         return transcript
 
     async def find(self, response_id: str) -> Transcript | None:
         """The response as it stood on the log when this was called, or later. None is certain."""
-        found = self.known.get(response_id)
+        found = self.memory.known.get(response_id)
         if found is None and self.ready.is_set():
             found = await self.load(response_id)
         if found is None:
             async with patience():
                 await self.sync()
-                found = self.known.get(response_id) or await self._find_unopened(response_id)
+                found = self.memory.known.get(response_id) or await self._find_unopened(response_id)
                 if found is None:
                     await self.ready.wait()
                     found = await self.load(response_id)
@@ -171,46 +161,30 @@ class Partition:
 
     async def load(self, response_id: str) -> Transcript | None:
         """From memory, or else from its records."""
-        if found := self.known.get(response_id):
+        if found := self.memory.known.get(response_id):
             return found
         async with patience():
             records = await self._archive.records(response_id)
-        if response_id in self.known or not records or records[0]["first"] != 0:
-            return self.known.get(response_id)
+        if response_id in self.memory.known or not records or records[0]["first"] != 0:
+            return self.memory.known.get(response_id)
         transcript = Transcript(records[0]["deltas"][0][3]["request"])
         for record in records:
             if record["first"] == len(transcript.deltas):
                 transcript.deltas += record["deltas"]
                 transcript.offsets += record["offsets"]
                 transcript.ending = record["deltas"][-1][3] if record["final"] else None
-        self.known[response_id] = transcript
+        self.memory.known[response_id] = transcript
         return transcript
 
     def forget(self, response_id: str) -> None:
-        if transcript := self.known.get(response_id):
-            self._lose(transcript, not_found(response_id).failure)
-            self._kept_for_retry.pop(transcript, None)
+        if transcript := self.memory.known.get(response_id):
+            self.memory.lose(transcript, not_found(response_id).failure)
 
-    def release_ended(self) -> None:
-        """Let go of the responses that need no longer be in memory."""
-        now, waiting = time.monotonic(), []
-        for transcript in self._ended:
-            if transcript.request["archive"] and not transcript.lost:
-                if not (self.ready.is_set() and self._archive.is_final(transcript.id)):
-                    waiting.append(transcript)
-                    continue
-            elif "absent_before" in transcript.request and not transcript.lost:
-                self._kept_for_retry[transcript] = now + RETRY_WINDOW_SECONDS
-                transcript.drop_renderings()
-            if self.held.get(transcript.id) is transcript:
-                del self.held[transcript.id]
-        self._ended = waiting
-        kept = self._kept_for_retry
-        while kept and (len(kept) > _MOST_KEPT_FOR_RETRY or next(iter(kept.values())) < now):
-            kept.popitem(last=False)
+    def release(self) -> None:
+        self.memory.release(self._archive if self.ready.is_set() else None, self.position)
 
     def _apply(self, frame: DeltaFrame) -> list[Transcript]:
-        touched, held, end = [], self.held, frame["end"]
+        touched, held, end = [], self.memory.held, frame["end"]
         for group in frame["groups"]:
             transcript = None
             try:
@@ -219,12 +193,12 @@ class Partition:
                 if transcript := transcript or self._meet(group, end):
                     transcript.extend(first, deltas, end)
                     touched.append(transcript)
-                    if transcript.ending or deltas[-1][0] == "paused":
-                        self._settle(transcript)
+                    if transcript.is_at_rest:
+                        self.memory.settle(transcript)
             except Exception as error:
                 failure_of(error)
                 if transcript:
-                    self._lose(transcript, _DELTAS_LOST)
+                    self.memory.lose(transcript, _DELTAS_LOST)
         return touched
 
     def _meet(self, group: Group, end: int) -> Transcript | None:
@@ -233,8 +207,8 @@ class Partition:
         kind, _, _, value = deltas[0]
         if first == 0:
             return self._open(value["request"])
-        if response_id not in self._strays and (transcript := self.known.get(response_id)):
-            self.held[response_id] = transcript
+        if response_id not in self._strays and (transcript := self.memory.known.get(response_id)):
+            self.memory.hold(transcript)
             return transcript
         resumes = kind in ("opened", "note") or (kind == "ended" and value["while_paused"])
         if resumes or response_id in self._strays:
@@ -246,34 +220,12 @@ class Partition:
         if self._archive.is_erased(response_id):
             self.forget(response_id)
             return None
-        transcript = self.known.get(response_id)
+        transcript = self.memory.known.get(response_id)
         if transcript is None or (transcript.ending and not transcript.request["archive"]):
             transcript = Transcript(request)
-        self._queued.pop(response_id, None)
-        self._hold(transcript)
+        self.memory.queued.pop(response_id, None)
+        self.memory.hold(transcript)
         return transcript
-
-    def _queue(self, request: Json) -> Transcript:
-        transcript = self._queued[request["id"]] = Transcript(request)
-        self._hold(transcript)
-        return transcript
-
-    def _hold(self, transcript: Transcript) -> None:
-        self.held[transcript.id] = self.known[transcript.id] = transcript
-        if "batch" not in transcript.request:
-            self.in_flight.add(transcript.id)
-
-    def _settle(self, transcript: Transcript) -> None:
-        self.in_flight.discard(transcript.id)
-        if transcript.ending:
-            self._ended.append(transcript)
-
-    def _lose(self, transcript: Transcript, failure: Failure) -> None:
-        transcript.lost = failure
-        for holder in (self.held, self.known, self._queued):
-            holder.pop(transcript.id, None)
-        self.in_flight.discard(transcript.id)
-        transcript.interrupt(failure)
 
     def _pass(self, frame: DeltaFrame, *, is_backlog: bool) -> None:
         now, then = time.time(), frame["at"] / 1000
@@ -282,13 +234,13 @@ class Partition:
             self._backlog_position = self.position
         else:
             self._lag.observe(max(0.0, now - then))
-        if self._queued and (frame["requests"] > self.requests or not frame["groups"]):
-            for transcript in list(self._queued.values()):
+        if self.memory.queued and (frame["requests"] > self.requests or not frame["groups"]):
+            for transcript in list(self.memory.queued.values()):
                 offset = transcript.request_offset
                 if offset is not None and offset < frame["requests"]:
                     # The worker passed it over: it is a repeat of one that is no longer in memory.
                     stored = transcript.request["archive"]
-                    self._lose(transcript, _OVERTAKEN if stored else _KEY_SPENT)
+                    self.memory.lose(transcript, _OVERTAKEN if stored else _KEY_SPENT)
         self.requests = frame["requests"]
 
     def _note_progress(self) -> None:
@@ -300,9 +252,9 @@ class Partition:
     async def _find_unopened(self, response_id: str) -> Transcript | None:
         found = await self._unopened.find(response_id, self.requests)
         # It may have been opened meanwhile, and is then in memory or in the index.
-        if found is None or found[0] < self.requests or response_id in self.known:
-            return self.known.get(response_id)
-        transcript = self._queue(found[1])
+        if found is None or found[0] < self.requests or response_id in self.memory.known:
+            return self.memory.known.get(response_id)
+        transcript = self.memory.queue(found[1])
         transcript.request_offset = found[0]
         return transcript
 
@@ -313,12 +265,14 @@ class Partition:
             groups = self._strays.pop(response_id)
             if transcript is None:
                 continue
-            self.held[response_id] = transcript
+            self.memory.hold(transcript)
             try:
                 for (_, first, deltas), end in groups:
                     transcript.extend(first, deltas, end)
             except LookupError:
-                self._lose(transcript, _DELTAS_LOST)
-            self._settle(transcript)
+                self.memory.lose(transcript, _DELTAS_LOST)
+                continue
+            if transcript.is_at_rest:
+                self.memory.settle(transcript)
             if touched is not None:
                 touched.append(transcript)

@@ -23,8 +23,8 @@ from tokentape.streams.edge.hub import Hub
 from tokentape.streams.edge.link import LinkedWebSocket, http_protocol
 from tokentape.streams.edge.routes import create, service, stored
 from tokentape.streams.edge.routes import socket as websocket
-from tokentape.streams.listening import listen
 from tokentape.streams.jobs import api as jobs
+from tokentape.streams.listening import listen
 from tokentape.streams.log.base import Log
 from tokentape.streams.tasks import task_group
 

@@ -24,6 +24,8 @@ class Transcript:
         self.id: str = request["id"]
         self.request = request
         """The `Submit` of the first turn."""
+        self.subjects = self._subjects()
+        """What it is part of. Its conversation comes first."""
         self.request_offset: int | None = None
         """Where it stands in `requests`, if this edge has seen it there."""
         self.deltas: list[Delta] = []
@@ -41,20 +43,13 @@ class Transcript:
         return self.request.get("conversation") or self.id
 
     @property
-    def subjects(self) -> list[Subject]:
-        tenant = self.request["tenant"]
-        subjects = [
-            Subject(tenant, "conversation", self.conversation),
-            Subject(tenant, "tool_calls"),
-            Subject(tenant, "all"),
-        ]
-        if batch := self.request.get("batch"):
-            subjects.append(Subject(tenant, "batch", batch))
-        return subjects
-
-    @property
     def is_retrievable(self) -> bool:
         return not self.lost and (self.request["store"] or not self.ending)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it has ended, or waits for its tools."""
+        return self.deltas[-1][0] in ("ended", "paused", "note")
 
     @property
     def refusal(self) -> Failure | None:
@@ -88,6 +83,7 @@ class Transcript:
                 return
         if not held:
             self.request = deltas[0][3]["request"]  # Of two with one id, the log chose.
+            self.subjects = self._subjects()
         self.deltas += deltas
         self.offsets += [offset] * len(deltas)
         if deltas[-1][0] == "ended":
@@ -104,3 +100,14 @@ class Transcript:
     def drop_renderings(self) -> None:
         """Only once it has ended: a subscriber's rendering would no longer grow."""
         self._renderers.clear()
+
+    def _subjects(self) -> list[Subject]:
+        tenant = self.request["tenant"]
+        subjects = [
+            Subject(tenant, "conversation", self.conversation),
+            Subject(tenant, "tool_calls"),
+            Subject(tenant, "all"),
+        ]
+        if batch := self.request.get("batch"):
+            subjects.append(Subject(tenant, "batch", batch))
+        return subjects
