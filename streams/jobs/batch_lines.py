@@ -6,7 +6,8 @@ from tokentape.schemas.ids import Place, response_id
 from tokentape.schemas.jobs import Batch, Endpoint
 from tokentape.schemas.requests import BatchLine, Submit
 from tokentape.streams.edge.bodies import check_depth
-from tokentape.streams.edge.render import render
+from tokentape.streams.edge.errors import failure_of
+from tokentape.streams.edge.render import reply
 from tokentape.streams.edge.translate import Draft, translate
 from tokentape.streams.jobs.hosting import host
 from tokentape.streams.jobs.job import Job
@@ -49,11 +50,15 @@ def submit_of(batch: Batch, place: Place, planned: Planned) -> Submit:
 def row_of(batch: str, line: BatchLine, job: Job) -> Row:
     """Of a job that has ended."""
     assert job.ending
-    if error := job.ending.get("error"):
-        return failed_row(batch, line, job, Failure.model_validate(error))
+    if failure := job.ending.get("error"):
+        return failed_row(batch, line, job, Failure.model_validate(failure))
     if job.ending["status"] == "cancelled":
         return failed_row(batch, line, job, CANCELLED)
-    return reply_row(batch, line, job.id, render(job.deltas).reply(), job.ending["usage"])
+    try:
+        body = reply(job.deltas)
+    except Exception as error:  # One response must not stop its partition.
+        return failed_row(batch, line, job, failure_of(error))
+    return reply_row(batch, line, job.id, body, job.ending["usage"])
 
 
 def failed_row(batch: str, line: BatchLine, job: Job, failure: Failure) -> Row:

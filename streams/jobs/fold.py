@@ -21,6 +21,7 @@ from tokentape.schemas.jobs import Batch, CallFact, Halt, OpenCall, Runner
 from tokentape.schemas.requests import Close, Note, Outcome, Submit
 from tokentape.streams.catalog import ModelTopics
 from tokentape.streams.clock import now_ms
+from tokentape.streams.edge.errors import failure_of
 from tokentape.streams.jobs.board import RETRY_SECONDS, Board, send_all
 from tokentape.streams.jobs.dispatcher import Dispatcher
 from tokentape.streams.jobs.job import SETTLED, Job
@@ -214,7 +215,10 @@ class JobFold:
         if rules is None or not job.is_paused:
             return close(job, "cancelled", f"batch_{reason}") if reason else None
         stepper = Stepper(self._board, job, rules, self._dispatcher.find_runner)
-        return stepper.wind_down(f"batch_{reason}") if reason else stepper.step()
+        try:
+            return stepper.wind_down(f"batch_{reason}") if reason else stepper.step()
+        except Exception as error:  # One response must not stop its partition.
+            return Close(id=job.id, outcome=Outcome(status="failed", error=failure_of(error)))
 
     def _unshown_calls(self, job: Job) -> Iterator[OpenCall]:
         request = job.request

@@ -4,13 +4,14 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tokentape.schemas.base import Failure, Json, Refusal
+from tokentape.schemas.base import Failure, Json
 from tokentape.schemas.facts import Fact
 from tokentape.schemas.files import Row
 from tokentape.schemas.ids import Place
 from tokentape.schemas.jobs import Batch, Halt, Progress, Share
 from tokentape.schemas.requests import Submit
 from tokentape.streams.clock import now_ms
+from tokentape.streams.edge.errors import failure_of
 from tokentape.streams.jobs.batch_lines import failed_row, row_of, submit_of
 from tokentape.streams.jobs.board import RESULTS, Board, send_all
 from tokentape.streams.jobs.files import FileGone
@@ -168,9 +169,11 @@ class Window:
             return None
         try:
             submit = submit_of(batch, self._place, planned)
-        except Refusal as refusal:
+        except Exception as error:  # Whatever a line does to the translation, it fails alone.
             run.take(line.position)
-            self._add(batch.id, failure_row(batch.id, line.number, line.custom_id, refusal.failure))
+            self._add(
+                batch.id, failure_row(batch.id, line.number, line.custom_id, failure_of(error))
+            )
             return None
         run.submitted.add(line.position)
         return submit

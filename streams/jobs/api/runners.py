@@ -25,6 +25,7 @@ from tokentape.schemas.runners import (
     Welcome,
 )
 from tokentape.streams.edge.access import caller
+from tokentape.streams.edge.bodies import parse_json
 from tokentape.streams.edge.errors import invalid
 from tokentape.streams.jobs.api.pages import page
 from tokentape.streams.jobs.board import Board
@@ -141,7 +142,8 @@ class Connection:
             frame = await self._socket.receive()
             if frame["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
-            match FROM_RUNNER.validate_json(frame.get("text") or frame.get("bytes") or ""):
+            data = frame.get("bytes") or (frame.get("text") or "").encode()
+            match FROM_RUNNER.validate_python(parse_json(data)):
                 case Hello() as hello:
                     await self._greet(hello)
                 case _ if self._runner is None:

@@ -1,6 +1,7 @@
 """The user's MCP server, kept running."""
 
 import asyncio
+import json
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -74,7 +75,7 @@ class Toolbox:
         try:
             result = await client.call_tool(
                 tool,
-                orjson.loads(arguments),
+                json.loads(arguments),  # orjson would round an integer of over 64 bits.
                 read_timeout_seconds=self._call_seconds,
                 meta=cast(types.RequestParamsMeta, {"idempotency_key": call_id}),
             )
