@@ -77,12 +77,15 @@ async def run_edge(log: Log, settings: EdgeSettings, data: Path, listener: socke
             await asyncio.shield(serving)
         finally:
             try:
-                if server.started and not any(task.done() or task.cancelling() for task in tasks):
+                # If one of the tasks failed, the rest are being cancelled, and nothing can finish.
+                if server.started and not any(task.cancelling() for task in tasks):
                     await server.drain(hub, settings.drain_seconds)
             finally:
-                server.interrupt_subscribers()
                 server.should_exit = True
-                await serving
+                while not serving.done():  # A request that was on its way may subscribe late.
+                    server.interrupt_subscribers()
+                    await asyncio.wait([serving], timeout=0.05)
+                serving.result()
 
 
 class _Server(uvicorn.Server):
