@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
 
@@ -18,6 +19,13 @@ from tokentape.schemas.settings import EngineSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS = ["model*.safetensors"]
+
+
+class _SlowOnly(tqdm):
+    """A progress bar that stays away when the files are cached."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1})  # type: ignore[no-untyped-call]
 
 
 class Checkpoint:
@@ -64,7 +72,9 @@ class Checkpoint:
     def _download(self, patterns: list[str]) -> Path:
         try:
             return Path(
-                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+                snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=patterns, tqdm_class=_SlowOnly
+                )
             )
         except GatedRepoError as error:
             raise OperatorError(

@@ -77,8 +77,8 @@ class ChatTemplate:
         self.digest = sha256(source.encode()).hexdigest()
         self._variables = variables
         self._vocabulary = vocabulary
-        self._developer_role = "developer" if "developer" in source else "system"
-        self.shows_tools = self._shows(["probe_tool"], _PROBE_HISTORY[:1], _CallStyle())
+        self._roles: dict[str, str] = {}
+        self.shows_tools = self._shows(["probe_tool"], _PROBE_HISTORY[:1], None)
         self._call_style = next(
             (
                 style
@@ -87,6 +87,13 @@ class ChatTemplate:
             ),
             None,
         )
+        # Some have no system role, and some leave it out unless the last message is the user's.
+        rest = _PROBE_HISTORY if self._call_style else _PROBE_HISTORY[:1]
+        for role, stand_in in (("system", "user"), ("developer", "system")):
+            history = [Message.model_validate({"role": role, "content": "probe_rule"}), *rest]
+            is_known = role == "system" or role in source
+            if not (is_known and self._shows(["probe_rule"], history, self._call_style)):
+                self._roles[role] = self._roles.get(stand_in, stand_in)
 
     def render(self, chat: Chat, tools: list[Json], switches: Json) -> str:
         """The prompt, with control-token spellings in the request's own text defused."""
@@ -103,7 +110,7 @@ class ChatTemplate:
                 "This model's chat template has no place for tool calls or their results.",
                 param="messages",
             )
-        messages = self._messages(chat.messages, self._call_style or _CallStyle())
+        messages = self._messages(chat.messages, self._call_style)
         try:
             return self._fill(messages, tools, chat.template_kwargs | switches)
         except Exception as error:  # A template is a program, and may raise anything.
@@ -111,7 +118,7 @@ class ChatTemplate:
                 f"The model's chat template rejects this request: {error}", param="messages"
             ) from error
 
-    def _shows(self, words: list[str], history: list[Message], style: _CallStyle) -> bool:
+    def _shows(self, words: list[str], history: list[Message], style: _CallStyle | None) -> bool:
         try:
             prompt = self._fill(self._messages(history, style), [_PROBE_TOOL], {})
         except TemplateSyntaxError:
@@ -132,13 +139,15 @@ class ChatTemplate:
         )
         return str(prompts[0])
 
-    def _messages(self, history: list[Message], style: _CallStyle) -> list[Json]:
+    def _messages(self, history: list[Message], style: _CallStyle | None) -> list[Json]:
+        style, after_rules = style or _CallStyle(), False
         called: dict[str | None, str] = {}
         entries: list[Json] = []
         for message in history:
-            role = self._developer_role if message.role == "developer" else message.role
-            if role == "system" and entries and entries[-1]["role"] == "system":
-                # Most templates take one system message, and some skip the rest.
+            role = self._roles.get(message.role, message.role)
+            joins = after_rules and entries[-1]["role"] == role
+            after_rules = message.role in ("system", "developer")
+            if joins:  # Most templates take one system message, and want users' turns to alternate.
                 entries[-1]["content"] += f"\n\n{message.content or ''}"
                 continue
             entry: Json = {"role": role, "content": message.content or ""}

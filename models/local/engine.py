@@ -21,6 +21,7 @@ class TorchEngine:
         self.card = planner.card
         self.render = planner.render
         self.plan = planner.plan
+        self.cache_use = generator.cache_use
         self._generator = generator
         self._thread = thread
         self._before_step = before_step

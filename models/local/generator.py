@@ -48,6 +48,9 @@ class Generator:
         elif progress := sequence.progress():
             self._ended.append(progress)
 
+    def cache_use(self) -> float:
+        return self._pool.use
+
     def cached_tokens(self, key: Hashable) -> int:
         """Safe to call from another thread."""
         sequence = self._sequences.get(key)
@@ -95,7 +98,8 @@ class Generator:
             ]
 
         logits = self._runner.logits(spans)
-        picks = iter(self._sampler.sample(logits, rows) if rows else [])
+        sampled = self._sampler.sample(logits, rows) if rows else []
+        picks = iter(sampled)
         for sequence, draft in drafts.items():
             sequence.computed += plan[sequence]
             try:
@@ -103,6 +107,8 @@ class Generator:
             except Exception as error:
                 sequence.end = failure_from(error)
             self._pool.share(sequence.table, sequence.tokens, sequence.computed)
+        if any(pick.token is None for pick in sampled):
+            self._scheduler.restart()  # The pages that caused it must not be shared.
 
     def _draft(self, sequence: Sequence, least_chance: float) -> Draft:
         try:

@@ -48,7 +48,7 @@ def load_torch_engine(
     thread = ThreadPoolExecutor(1, "tokentape-engine")
 
     def load() -> tuple[Generator, int]:
-        governor.apply()
+        torch.set_num_threads(1)  # Loading is mostly serial, and how busy the cores are is unknown.
         with torch.inference_mode():
             runner, context_length = _load_runner(checkpoint, settings, device, dtype)
         limits = _limits(settings, device)

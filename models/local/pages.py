@@ -41,6 +41,10 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def use(self) -> float:
+        return 1 - self.free / len(self._users)
+
     def reuse(self, table: PageTable, tokens: list[int], computed: int) -> int:
         """Take over cached pages that go on from `computed`, and return the new count.
 

@@ -6,6 +6,7 @@ two threads on one and a half free cores are several times slower than one.
 
 import math
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -28,7 +29,7 @@ class ThreadGovernor:
         # On a small machine the event loop does its work between steps, and needs no core.
         self._most = max(1, int(cores) - (shares_process and cores > 4))
         self._last = self._sample()
-        self.threads = fixed or self._most
+        self.threads = fixed or 1
 
     def apply(self) -> None:
         """Call before each step, on the thread that runs it."""
@@ -40,10 +41,16 @@ class ThreadGovernor:
             torch.set_num_threads(self.threads)
 
     def _sample(self) -> tuple[float, float]:
-        """The time, and the seconds that other processes have spent on our CPUs."""
+        """The time, and the seconds spent on our CPUs by other processes and the event loop."""
         times = psutil.cpu_times(percpu=True)
         busy = sum(t.user + t.nice + t.system for cpu, t in enumerate(times) if cpu in self._cpus)
-        return time.monotonic(), busy - time.process_time()
+        return time.monotonic(), busy - time.process_time() + _main_thread_time()
+
+
+def _main_thread_time() -> float:
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return 0
+    return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
 
 
 def _quota() -> float:

@@ -78,6 +78,9 @@ class UpstreamEngine:
         self._collected.set()
         return reports
 
+    def cache_use(self) -> float:
+        return float("nan")
+
     async def close(self) -> None:
         tasks = [task for _, task in self._open.values()]
         for key in list(self._open):

@@ -1,5 +1,6 @@
 """The upstream server's wire format: finding out what it serves, and reading one completion."""
 
+import logging
 import re
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from tokentape.models.checkpoint import Checkpoint, first_line
 from tokentape.models.vocabulary import Vocabulary
 from tokentape.schemas.base import Json, OperatorError
 from tokentape.schemas.settings import EngineSettings
+
+log = logging.getLogger(__name__)
 
 _PROBE = "Tokens on tape: 1,024 naïve ones, 磁带"
 _TOKEN_ID = re.compile(r"token_id:(\d+)")
@@ -48,6 +51,7 @@ class Server:
     model: str
     is_sglang: bool
     context_length: int | None
+    takes_grammars: bool = False
     _session: aiohttp.ClientSession | None = None
 
     def constraint(self, grammar: str) -> Json:
@@ -100,9 +104,10 @@ def discover(checkpoint: Checkpoint, settings: EngineSettings) -> Server:
         with httpx.Client(headers=headers, timeout=120, trust_env=False) as http:
             listed = http.get(f"{url}/models", timeout=10).raise_for_status().json()["data"]
             model = _choose({model["id"]: model for model in listed}, settings)
-            probe = {"prompt": _PROBE, "max_tokens": 1, "return_token_ids": True}
-            reply = http.post(f"{url}/completions", json={"model": model["id"], **probe})
-            seen = reply.raise_for_status().json()["choices"][0].get("prompt_token_ids")
+            is_sglang = model.get("owned_by") == "sglang"
+            server = Server(url, headers, model["id"], is_sglang, model.get("max_model_len"))
+            _check_tokens(server, http, checkpoint)
+            server.takes_grammars = _follows_a_grammar(server, http)
     except httpx.HTTPStatusError as error:
         status = error.response.status_code
         hint = "Check --upstream-api-key." if status in (401, 403) else "Does the URL end in /v1?"
@@ -113,14 +118,38 @@ def discover(checkpoint: Checkpoint, settings: EngineSettings) -> Server:
         raise OperatorError(f"Cannot reach the upstream: {first_line(error)}") from error
     except (LookupError, TypeError, ValueError) as error:
         raise OperatorError("The upstream does not answer as vLLM or SGLang does.") from error
+    if not server.takes_grammars:
+        flag = (
+            "--grammar-backend llguidance"
+            if is_sglang
+            else "--structured-outputs-config.backend guidance"
+        )
+        log.warning("The upstream takes no grammars, so calls are slower. Start it with %s", flag)
+    return server
+
+
+def _probe(server: Server, http: httpx.Client, request: Json) -> httpx.Response:
+    usual = {"model": server.model, "prompt": _PROBE, "max_tokens": 1, "return_token_ids": True}
+    return http.post(f"{server.url}/completions", json=usual | request)
+
+
+def _check_tokens(server: Server, http: httpx.Client, checkpoint: Checkpoint) -> None:
+    seen = _probe(server, http, {}).raise_for_status().json()["choices"][0].get("prompt_token_ids")
     if not seen:
         raise OperatorError("The upstream ignores return_token_ids: use a recent vLLM or SGLang.")
     # The server may put a token of its own in front.
     expected = checkpoint.vocabulary.encode(_PROBE)
     if seen[-len(expected) :] != expected:
-        raise OperatorError(f"The upstream's {model['id']} does not tokenise as {checkpoint.name}.")
-    is_sglang = model.get("owned_by") == "sglang"
-    return Server(url, headers, model["id"], is_sglang, model.get("max_model_len"))
+        raise OperatorError(
+            f"The upstream's {server.model} does not tokenise as {checkpoint.name}."
+        )
+
+
+def _follows_a_grammar(server: Server, http: httpx.Client) -> bool:
+    reply = _probe(
+        server, http, server.constraint('%llguidance {}\nstart: "Q"') | {"max_tokens": 4}
+    )
+    return reply.is_success and reply.json()["choices"][0]["text"].strip() == "Q"
 
 
 def _choose(models: dict[str, Json], settings: EngineSettings) -> Json:

@@ -40,7 +40,9 @@ class Stream:
         self._server = server
         self._vocabulary = vocabulary
         self._report = report
-        self._sends_grammar = transcript.matcher is not None and not transcript.produced
+        self._sends_grammar = bool(
+            server.takes_grammars and transcript.matcher and not transcript.produced
+        )
         self._forbidden: list[int] = []
         """What the server has offered for the next token that the grammar does not allow."""
 
@@ -59,6 +61,7 @@ class Stream:
             except Rejected as error:
                 self._on_rejection(error)
             except Interrupted as error:
+                self._sends_grammar = False  # vLLM answers 500 to a grammar it cannot compile.
                 if stuck_since is None or transcript.produced > before:
                     stuck_since, pause = time.monotonic(), 0.05
                 if time.monotonic() - stuck_since >= PATIENCE_SECONDS:

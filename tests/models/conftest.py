@@ -1,7 +1,14 @@
 import pytest
+import torch
 
 from tests.models.support import load
 from tests.models.tiny import save_tiny
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tiny tensors gain nothing from more, and crawl when a thread loses its core."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

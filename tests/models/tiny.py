@@ -83,8 +83,12 @@ def tiny_tokenizer(template=CHATML):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    text = 'the user and the assistant call a tool with {"name": "weather", "arguments": {"city": 1}}'
-    tokenizer.train_from_iterator([text, "system prompts say hello to people in Paris"] * 4, trainer)
+    text = (
+        'the user and the assistant call a tool with {"name": "weather", "arguments": {"city": 1}}'
+    )
+    tokenizer.train_from_iterator(
+        [text, "system prompts say hello to people in Paris"] * 4, trainer
+    )
     tokenizer.add_tokens([AddedToken(each, normalized=True) for each in ("<think>", "</think>")])
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,

@@ -18,11 +18,6 @@ from tokentape.models.local.parity import TOLERANCE, deviation, reference_logits
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    torch.set_num_threads(1)
-
-
 def paged_attention(
     queries, keys, values, query_starts, key_starts, most_queries, most_keys, *,
     scale, window_size, enable_gqa, seqused_k, block_table, num_splits,
