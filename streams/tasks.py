@@ -18,7 +18,17 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 async def together(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Run all to their end. The first failure cancels the others."""
-    async with task_group() as group:
-        for coroutine in coroutines:
-            group.create_task(coroutine)
+    """Run all to their end. The first failure cancels the others.
+
+    Not a `TaskGroup`: before Python 3.13, that forgets a cancellation which meets a failure.
+    """
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        if not task.cancelled():
+            task.result()

@@ -158,9 +158,18 @@ class Reign:
         while self._worker.open_responses >= self._worker.settings.max_open:
             await asyncio.sleep(FULL_WAIT_SECONDS)
         LAG.labels(self._model, "worker").observe(seconds_since(request.at))
+        if not self._stalls:
+            await self._begin(request, entry, is_backlog)
+            return
+        async with self._worker.one_suspect:  # Or its crash would count against another suspect.
+            await self._begin(request, entry, is_backlog)
+            await self.tape.flush()
+
+    async def _begin(self, request: Submit, entry: Entry, is_backlog: bool) -> None:
         opened, prompting, plan = await self._admit(request, is_backlog)
         await self.tape.room()
         self.tape.write(opened)
+        self.tape.requests = entry.offset + 1
         self.tape.unpin(STALL_PIN)
         if prompting is None:
             self.generations.release(request.id)
