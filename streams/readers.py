@@ -70,8 +70,8 @@ class DeltaReader:
             value = decode(entry.value)
             _check(value, _DELTA_FRAME_SHAPE)
         except MISSHAPEN as error:
+            # If it was a frame, nobody will publish it again, so the next may jump the gap.
             report_unreadable(self.topic, entry, error)
-            self.offset += self.offset == entry.offset
             return None
         frame = cast(DeltaFrame, value)
         if entry.offset > self.offset:  # What came before has expired, so nothing will close it.
