@@ -5,7 +5,7 @@ from tokentape.parsers.format import Format, FormatError
 from tokentape.parsers.grammar import GrammarError, build_grammar
 from tokentape.parsers.message import Call, Message, parse_message
 from tokentape.parsers.parser import PARSER_VERSION, CallFacts, Event, Parser
-from tokentape.parsers.tools import schema_faults
+from tokentape.parsers.validation import schema_faults
 
 __all__ = [
     "PARSER_VERSION",

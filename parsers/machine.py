@@ -8,7 +8,7 @@ A state becomes a dict from piece to step, which makes the usual token a single 
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tokentape.parsers.format import Format
@@ -163,7 +163,7 @@ class Context(NamedTuple):
     types: int
 
 
-ModeTable = Mapping[str, Callable[[Context], Mode]]
+ModeTable = dict[str, Callable[[Context], Mode]]
 
 
 class Machine:
@@ -185,7 +185,7 @@ class Machine:
     def next_token(self, node: Node, piece: str) -> Step:
         """Work out a step that the node does not hold yet."""
         state = node[None]
-        state = State(*state[:-1], tuple([age + 1 for age in state.ages]))
+        state = State._make((*state[:-1], tuple([age + 1 for age in state.ages])))
         step = self._step(self._run(state, piece, MORE))
         if len(piece) + len(step[0][None].held) <= MAX_REMEMBERED_TEXT:
             self._count()

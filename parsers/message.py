@@ -6,7 +6,8 @@ from typing import Any
 
 from tokentape.parsers.format import Format
 from tokentape.parsers.parser import Parser
-from tokentape.parsers.tools import Tools, schema_faults
+from tokentape.parsers.tools import Tools
+from tokentape.parsers.validation import schema_faults
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,7 @@ class Pattern:
 
 
 NOTHING = Pattern()
+_NEVER = Pattern("(?!)", r"[^\s\S]", "", False)
 
 
 def _union(classes: Sequence[str | None]) -> str | None:
@@ -74,9 +75,9 @@ def sequence(patterns: Iterable[Pattern]) -> Pattern:
 
 def either(patterns: Iterable[Pattern]) -> Pattern:
     """The first of these that matches. With none to choose from, nothing matches."""
-    options = list(patterns)
+    options = list(patterns) or [_NEVER]
     return Pattern(
-        f"(?:{'|'.join(option.source for option in options) if options else '(?!)'})",
+        f"(?:{'|'.join(option.source for option in options)})",
         f"(?:{'|'.join(option.plain for option in options)})",
         _union([option.first for option in options]),
         any(option.optional for option in options),

@@ -51,7 +51,8 @@ def _options(code: str, value: Any, names: dict[int, str]) -> list[str]:
     if code == "IN" and "CATEGORY_SPACE" in str(value) and "NEGATE" not in str(value):
         return [" "]
     if code.endswith("_REPEAT"):
-        return _repeated(*value, names)
+        least, most, body = value
+        return _repeated(least, most, body, names)
     raise ValueError("only literals, choices, options, white space and named groups can be read")
 
 

@@ -1,6 +1,6 @@
 """What a request asks to have enforced, if anything."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -53,7 +53,6 @@ def build_grammar(
         return None
 
     held = must_call or format.always_strict
-    written = format.serialized.decode()
     try:
         demands = Demands(
             tuple(
@@ -69,12 +68,23 @@ def build_grammar(
         )
     except orjson.JSONEncodeError as error:
         raise GrammarError(f"a schema cannot be enforced: {error}") from None
-    used = sorted(item for item in special_tokens.items() if _is_used(item[0], written))
+    markup = _markup(format)
+    used = sorted(item for item in special_tokens.items() if item[0] in markup and item[0].strip())
     return _grammar(format, opening(format, prompt), demands, tuple(used))
 
 
-def _is_used(token: str, serialized: str) -> bool:
-    return bool(token.strip()) and orjson.dumps(token).decode()[1:-1] in serialized
+@lru_cache(maxsize=64)
+def _markup(format: Format) -> str:
+    """Every string in the format, to pick its few special tokens out of a vocabulary's many."""
+    return "\0".join(_strings(format.to_data()))
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
 
 
 @lru_cache(maxsize=128)

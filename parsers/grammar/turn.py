@@ -67,7 +67,8 @@ class Turn:
         if place == "reasoning":
             return self._thought(format.reasoning[index])
         wanted = demands.force_reasoning or (format.always_reasons and place == "start")
-        if not (wanted or place == "start") or not format.reasoning or demands.budget == 0:
+        possible = place == "start" or (wanted and place == "after_reasoning")
+        if not possible or not format.reasoning or demands.budget == 0:
             return owed
         regions = format.reasoning[:1] if demands.force_reasoning else format.reasoning
         thought = lark.choice(
@@ -144,7 +145,7 @@ class Turn:
         openers = [o for region in format.reasoning for o in region.open + region.also]
         if format.content:
             openers += format.content.open + format.content.also
-        anywhere = [*format.turn_end, *(openers if format.content else ())]
+        anywhere = list(openers) if format.content else []
         at_start = [escape(lead(o)) for o in openers + [r.close[0] for r in format.reasoning]]
         for form in forms:
             for template in (b + o for b in form.begin for o in form.open + form.also):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -22,7 +23,7 @@ from tokentape.parsers.json_types import (
 )
 from tokentape.parsers.patterns import SPACE, Pattern, escape
 from tokentape.parsers.rules.literals import BARE_KEY, JSON_NUMBER, KEYWORD_NAME
-from tokentape.parsers.rules.tags import line_start
+from tokentape.parsers.rules.tags import line_start, quoted_call
 
 _TRACKED_KEYS = 63  # A Lark parameter has 64 bits, and the last says that some key was written.
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_\-]{0,63}/"
@@ -86,11 +87,27 @@ def _raw_string(leaf: Leaf) -> str:
     return body
 
 
+@lru_cache(maxsize=64)
+def _value_ends(form: CallForm, parameter: Parameter) -> tuple[str, ...]:
+    """Regexes for all that the parser may take for the end of a raw value."""
+    openers = "|".join(escape(templates.lead(opener)) for opener in parameter.open)
+    closers = "|".join(templates.pattern(text).plain for text in templates.shortened(form.close))
+    next_calls = "|".join(escape(templates.lead(text)) for text in (*form.open, form.end) if text)
+    return (
+        escape(parameter.close.rstrip()),
+        f"{templates.pattern(parameter.close).plain}{SPACE.plain}(?:{openers}|{closers})",
+        f"{escape(line_start(parameter))}(?:{openers})",
+        f"(?:{closers}){SPACE.plain}(?:{next_calls})",
+        quoted_call(form, parameter).plain,
+    )
+
+
 class _Writer:
     def __init__(self, lark: Lark, form: CallForm, root: Schema, strict: bool) -> None:
         self._lark, self._form, self._root, self._strict = lark, form, root, strict
         self._python = not form.quote
         self._comma, self._colon = (", ", ": ") if self._python else (",", ":")
+        self._types = parameter_types(root)
         self._values: dict[bytes, str] = {}
 
     def leaves(self, schema: Schema) -> list[Leaf]:
@@ -212,14 +229,14 @@ class _Writer:
         """One parameter, whose value is of a type that the parser will take it for."""
         lark, parameter = self._lark, self._form.parameter
         assert parameter, "only a form with parameters has tagged values"
-        table = parameter_types(self._root)
-        declared = table.get(key, table.get("", ANY))
+        declared = self._types.get(key, self._types.get("", ANY))
+        all_leaves = self.leaves(schema)
         options = []
         for opener in parameter.open:
             by_opener: dict[str, list[Leaf]] = {}
             says_type = "{string}" in opener or "{type}" in opener
             types = ANY if says_type else chosen_types(declared, 0)
-            for leaf in self.leaves(schema):
+            for leaf in all_leaves:
                 if BY_NAME[kind := _type_of(leaf)] & types:
                     typed = opener.replace("{string}", _json(kind == "string"))
                     by_opener.setdefault(typed.replace("{type}", kind), []).append(leaf)
@@ -238,7 +255,8 @@ class _Writer:
         words, literals = [], []
         if strings:
             unlike = f" & ~/{_NOT_A_STRING}|[\\[{{](?s:.*)/" if mixed else ""
-            words.append(f"({' | '.join(strings)}) & {self._raw_text(parameter)}{unlike}")
+            text = lark.text(regexes=_value_ends(self._form, parameter))
+            words.append(f"({' | '.join(strings)}) & {text}{unlike}")
         for leaf in leaves:
             kind = _type_of(leaf)
             if kind in ("null", "boolean"):
@@ -259,17 +277,3 @@ class _Writer:
         if words:
             options.append(lark.until(lark.terminal(" | ".join(words)), parameter.close))
         return lark.choice(options)
-
-    def _raw_text(self, parameter: Parameter) -> str:
-        """Text in which the parser sees no end of the value."""
-        form = self._form
-        openers = [escape(templates.lead(opener)) for opener in parameter.open]
-        closers = [templates.pattern(closer).plain for closer in templates.shortened(form.close)]
-        next_calls = [escape(templates.lead(text)) for text in (*form.open, form.end) if text]
-        value_closer = templates.pattern(parameter.close).plain
-        ends = [
-            f"{value_closer}{SPACE.plain}(?:{'|'.join(openers + closers)})",
-            f"{escape(line_start(parameter))}(?:{'|'.join(openers)})",
-            f"(?:{'|'.join(closers)}){SPACE.plain}(?:{'|'.join(next_calls)})",
-        ]
-        return self._lark.text([parameter.close.rstrip()], ends)

@@ -13,6 +13,7 @@ from tokentape.parsers.machine import (
     Action,
     Context,
     Mode,
+    ModeTable,
     Rule,
     Run,
     goto,
@@ -261,7 +262,7 @@ def _malformed(context: Context) -> Mode:
     return Mode([*rules, (ahead(either(resumes)), _end_malformed)], _end_malformed, text=ignore)
 
 
-MODES = {
+MODES: ModeTable = {
     "arguments": _arguments,
     "object": _object,
     "closing": _closing,

@@ -10,7 +10,7 @@ from functools import partial
 import orjson
 
 from tokentape.parsers.format import CallForm
-from tokentape.parsers.machine import ARGUMENTS, Action, Context, Mode, Rule, Run, ignore
+from tokentape.parsers.machine import ARGUMENTS, Action, Context, Mode, ModeTable, Rule, Run, ignore
 from tokentape.parsers.patterns import (
     MAX_SPACE,
     SPACE,
@@ -232,7 +232,7 @@ def _raw_string(context: Context) -> Mode:
     return Mode([(quote, _close_string)], fail, text=emit_escaped)
 
 
-MODES = {
+MODES: ModeTable = {
     "value": _value,
     "first_item": partial(_value, first=True),
     "key": _key,

@@ -11,6 +11,7 @@ from tokentape.parsers.machine import (
     Action,
     Context,
     Mode,
+    ModeTable,
     Rule,
     Run,
     goto,
@@ -122,7 +123,7 @@ def _answer(context: Context) -> Mode:
     return Mode(rules + _turn_end(format), text=_emit_content)
 
 
-MODES = {
+MODES: ModeTable = {
     "between": _between,
     "opened_reasoning": _opened_reasoning,
     "reasoning": _reasoning,

@@ -20,6 +20,7 @@ from tokentape.parsers.machine import (
     Action,
     Context,
     Mode,
+    ModeTable,
     Rule,
     Run,
     goto,
@@ -197,6 +198,7 @@ def _raw_text(context: Context, *, forgiving: bool) -> Mode:
         rules.append((ahead(next_parameter), _end_text))
     elif forgiving:
         rules.append((ahead(next_parameter), _ask_key))
+    rules.append((quoted_call(form, parameter), _enter_example))
     if forgiving:
         afterwards = [header(form, opener) for opener in form.open] + [ending(STOPPED)]
         afterwards += [pattern(form.end)] if form.end else []
@@ -207,18 +209,37 @@ def _raw_text(context: Context, *, forgiving: bool) -> Mode:
     return Mode(rules, fail, text=_emit_text)
 
 
+def quoted_call(form: CallForm, parameter: Parameter) -> Pattern:
+    """The start of a call with arguments, as a value that documents the format would hold."""
+    headers = [pattern(opener) for opener in form.open if opener.lstrip().startswith("<")]
+    first = either(literal(templates.lead(opener)) for opener in parameter.open)
+    return either(headers) + SPACE + first
+
+
+def _enter_example(run: Run) -> None:
+    _emit_text(run)
+    run.mode = "example"
+
+
+def _example(context: Context) -> Mode:
+    """A call inside a value. Its closers are its own, or the value would be silently cut short."""
+    closers = either(map(pattern, shortened(_parts(context)[0].close)))
+    return Mode([(closers, _mention_closer)], fail, text=_emit_text)
+
+
 def _after_literal(context: Context) -> Mode:
     """A number, a constant or a container is whole, whether or not its closer follows."""
     closer = SPACE + cuttable(pattern(_parts(context)[1].close))
     return Mode([(closer, goto("parameters"))], goto("parameters"))
 
 
-MODES = {
+MODES: ModeTable = {
     "parameters": _parameters,
     "await_types": lambda context: Mode([], _take_types),
     "await_key": lambda context: Mode([], _take_key),
     "raw_start": _raw_start,
     "raw_text": partial(_raw_text, forgiving=True),
     "raw_text_with_closer": partial(_raw_text, forgiving=False),
+    "example": _example,
     "value_closer": _after_literal,
 }

@@ -116,6 +116,15 @@ def test_a_long_string_streams_as_it_comes_in_a_small_state(name, arguments):
     assert ("call_end", 0, "complete") in parser.feed(after) + parser.finish("stop")
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3_xml", "glm47", "minimax_m2", "deepseek_v32", "ifm", "hermes"]
+)
+def test_a_whole_call_inside_a_value_is_data(name):
+    example = written(name, ("get_weather", {"city": "Oslo", "days": 2}), ("ping", {}))
+    call = ("write_file", {"content": f"Like so: {example} and no more.", "path": "a.md"})
+    assert parse_any_way(name, written(name, call)).complete == [call]
+
+
 def test_calls_and_reasoning_know_their_tokens():
     thought = ["<", "think>", "\n", "Caf", "", "é", "\n</", "think>"]
     first = ["<tool", "_call>", '{"name": "ping"', "}", "</tool", "_call>"]

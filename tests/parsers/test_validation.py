@@ -40,6 +40,30 @@ def test_a_bad_schema_is_a_fault_and_no_exception(schema):
     assert "the tool's schema cannot be applied" in fault
 
 
+SLOW, STALLER = "^(a+)+$", "a" * 80 + "!"
+
+
+@pytest.mark.parametrize("dialect", [{}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
+def test_a_careless_pattern_cannot_stall_the_check(dialect):
+    tools = [tool("f", v={"pattern": SLOW} | dialect, w={"pattern": "^(?!b)(a+)+$"})]
+    assert schema_faults(tools, "f", f'{{"v": "aa", "w": "{STALLER}"}}') == []
+    assert "does not match" in schema_faults(tools, "f", f'{{"v": "{STALLER}"}}')[0]
+
+
+def test_nor_can_a_pattern_for_keys():
+    keyed = {"patternProperties": {SLOW: {"type": "integer"}}, "additionalProperties": False}
+    tools = [tool("f", v=keyed)]
+    assert schema_faults(tools, "f", '{"v": {"aa": 1}}') == []
+    assert "is not of type" in schema_faults(tools, "f", '{"v": {"aa": "1"}}')[0]
+    assert STALLER in schema_faults(tools, "f", f'{{"v": {{"{STALLER}": 1}}}}')[0]
+
+
+def test_nor_can_references_that_multiply():
+    levels = {f"n{i}": {"allOf": [{"$ref": f"#/properties/n{i + 1}"}] * 2} for i in range(40)}
+    (fault,) = schema_faults([tool("f", n40="integer", **levels)], "f", '{"n0": 1}')
+    assert "too many references" in fault
+
+
 def test_a_remote_reference_is_never_fetched():
     fetched = []
 
