@@ -18,7 +18,7 @@ from tokentape.streams.audit.archive import Archive
 from tokentape.streams.catalog import ModelTopics
 from tokentape.streams.edge.errors import failure_of, not_found
 from tokentape.streams.edge.memory import Memory
-from tokentape.streams.edge.transcript import Transcript
+from tokentape.streams.edge.transcript import AT_REST, Transcript
 from tokentape.streams.edge.unopened import Unopened
 from tokentape.streams.log.base import Entry, Log, LogUnavailable
 from tokentape.streams.metrics import LAG
@@ -83,10 +83,11 @@ class Partition:
         """Find the offset of `deltas` to read from."""
         mark = await latest_mark(self._log, self.topics.deltas, self.place.partition)
         first, end = await self._log.bounds(self.topics.deltas, self.place.partition)
+        # Not the mark's own figure: once every frame has expired, there is no mark to give one.
+        _, self._records_needed = await self._log.bounds(self.topics.records, self.place.partition)
         self._reader = DeltaReader.at_mark(self.topics.deltas, mark)
         self.position, self.requests = mark.tape.offset, mark.tape.requests
         self._offset, self._backlog_end = max(mark.deltas, first), end
-        self._records_needed = mark.records
         self._note_progress()
         return self._offset
 
@@ -193,7 +194,7 @@ class Partition:
                 if transcript := transcript or self._meet(group, end):
                     transcript.extend(first, deltas, end)
                     touched.append(transcript)
-                    if transcript.is_at_rest:
+                    if deltas[-1][0] in AT_REST or transcript.ending:
                         self.memory.settle(transcript)
             except Exception as error:
                 failure_of(error)

@@ -9,6 +9,9 @@ from tokentape.streams.edge.link import Subscriber
 from tokentape.streams.edge.render import RENDERERS, Dialect
 from tokentape.streams.edge.render.base import Renderer
 
+AT_REST = frozenset(("ended", "paused", "note"))
+"""After these deltas a response has ended, or waits for its tools."""
+
 
 class Subject(NamedTuple):
     """Something of a tenant's that can be followed."""
@@ -48,8 +51,7 @@ class Transcript:
 
     @property
     def is_at_rest(self) -> bool:
-        """Whether it has ended, or waits for its tools."""
-        return self.deltas[-1][0] in ("ended", "paused", "note")
+        return self.deltas[-1][0] in AT_REST
 
     @property
     def refusal(self) -> Failure | None:

@@ -79,3 +79,11 @@ async def test_pydantic_ai(server, weather, kind, streams):
         result = await agent.run(TASK, event_stream_handler=drain if streams else None)
     assert bool(seen) == streams
     check_loop(server, weather, result.output)
+
+
+async def test_pydantic_ai_in_the_background(server, weather):
+    provider = OpenAIProvider(base_url=f"{server.url}/v1", api_key="unused")
+    model = OpenAIResponsesModel(MODEL, provider=provider, settings={"openai_background": True})
+    async with pydantic_ai.Agent(model, tools=[weather]) as agent:
+        result = await agent.run(TASK)
+    check_loop(server, weather, result.output)

@@ -6,15 +6,17 @@ import json
 import shutil
 from contextlib import nullcontext
 
+import anthropic
 import httpx
+import openai
 import pytest
 from websockets.asyncio.client import connect
 
 from tests.streams.edge.roles import edge, eventually, processor, read_events, worker
-from tests.streams.edge.wire import LOOP, PATHS, SDK_TYPES, body, error_of, text_of
+from tests.streams.edge.wire import LOOP, PATHS, SDK_TYPES, body, error_of, text_of, user
 from tests.support.scripted import MODEL, STALL, ScriptedEngine, call, say
 from tokentape.schemas.codec import encode
-from tokentape.schemas.ids import Place, response_id
+from tokentape.schemas.ids import Place, place_of, response_id
 from tokentape.schemas.requests import Note
 from tokentape.streams.audit import archive
 from tokentape.streams.catalog import register
@@ -47,6 +49,17 @@ async def spine(local, embedded, engine):
 
 def halting(client):
     return client.stream("POST", "/v1/responses", json=body("responses", HALTING, stream=True))
+
+
+def hold_up_the_index(monkeypatch):
+    may_index, take = asyncio.Event(), archive.Archive._take_records
+
+    async def take_later(*arguments):
+        await may_index.wait()
+        await take(*arguments)
+
+    monkeypatch.setattr(archive.Archive, "_take_records", take_later)
+    return may_index
 
 
 async def test_two_edges_serve_as_one(log, log_settings, engine, tmp_path):
@@ -104,6 +117,25 @@ async def test_a_new_edge_picks_up_what_is_under_way(spine, engine, tmp_path):
     assert text_of(events[-1]["response"]) == "So far so good"
 
 
+async def test_an_interrupted_stream_raises_in_every_sdk(spine, tmp_path):
+    async with (
+        edge(spine, tmp_path) as client,
+        openai.AsyncOpenAI(base_url=f"{client.base_url}/v1", api_key="unused") as gpt,
+        anthropic.AsyncAnthropic(base_url=str(client.base_url), api_key="unused") as claude,
+    ):
+        await client.serving()
+        asked = {"model": MODEL, "stream": True}
+        streams = [
+            await gpt.responses.create(**asked, input=HALTING),
+            await gpt.chat.completions.create(**asked, messages=user(HALTING)),
+            await claude.messages.create(**asked, messages=user(HALTING), max_tokens=99),
+        ]
+        client.task.cancel()
+        for stream in streams:
+            with pytest.raises((openai.APIError, anthropic.APIError), match="edge is stopping"):
+                [event async for event in stream]
+
+
 async def test_a_stopping_edge_finishes_its_streams_and_takes_no_more(spine, engine, tmp_path):
     async with edge(spine, tmp_path, drain_seconds=30) as client:
         await client.serving()
@@ -130,13 +162,7 @@ async def test_an_empty_disk_serves_live_traffic_and_no_false_404(spine, tmp_pat
         await client.archived(kept["id"])
         await asyncio.sleep(1.5)  # For a tick to carry the archiver's mark.
 
-    may_index, take = asyncio.Event(), archive.Archive._take_records
-
-    async def take_later(*arguments):
-        await may_index.wait()
-        await take(*arguments)
-
-    monkeypatch.setattr(archive.Archive, "_take_records", take_later)
+    may_index = hold_up_the_index(monkeypatch)
     async with edge(spine, tmp_path / "empty") as client:
         fresh = await client.create("Hello")
         assert (await client.get(f"/v1/responses/{fresh['id']}")).json() == fresh
@@ -149,23 +175,24 @@ async def test_an_empty_disk_serves_live_traffic_and_no_false_404(spine, tmp_pat
         assert (await client.get(f"/v1/responses/{deleted['id']}")).status_code == 404
 
 
-async def test_a_response_outlives_the_tape(embedded, engine, tmp_path):
+async def test_a_response_outlives_the_tape(embedded, engine, tmp_path, monkeypatch):
     settings = embedded.model_copy(update={"retention_hours": 0.0004, "compaction_hours": 0.0001})
-    async with open_log(settings) as log, worker(log, settings, engine), processor(log):
-        async with edge(log, tmp_path / "first") as client:
+    async with open_log(settings) as log:
+        async with worker(log, settings, engine), processor(log), edge(log, tmp_path) as client:
             await client.serving()
             made = await client.create(LOOP, api="chat")
             events = await client.replay(made["id"])
-        topics, number = await register(log, MODEL), int(made["id"][13:16], 16)
-        kept_briefly = (topics.tokens, topics.deltas)
-        ends = [(await log.bounds(topic, number))[1] for topic in kept_briefly]
+            await client.archived(made["id"])
+        topics, number = await register(log, MODEL), place_of(made["id"]).partition
 
         async def has_expired():
-            firsts = [(await log.bounds(topic, number))[0] for topic in kept_briefly]
-            return all(first >= end for first, end in zip(firsts, ends, strict=True))
+            bounds = [await log.bounds(topic, number) for topic in (topics.tokens, topics.deltas)]
+            return all(first == end for first, end in bounds)
 
         await eventually(has_expired)
+        may_index = hold_up_the_index(monkeypatch)
         async with edge(log, tmp_path / "empty") as client:
+            asyncio.get_running_loop().call_later(0.5, may_index.set)
             assert await client.replay(made["id"]) == events
             assert (await client.get(f"/v1/chat/completions/{made['id']}")).json() == made
 
