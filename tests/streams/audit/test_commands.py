@@ -205,6 +205,19 @@ def test_a_response_can_be_erased_while_it_streams(served, audit):
     assert "Dear" not in audit(served, "export").out
 
 
+def test_erased_text_leaves_the_disk_once_the_tape_expires(audit, tmp_path):
+    def on_disk(text):
+        return any(text in path.read_bytes() for path in tmp_path.rglob("*.sqlite*"))
+
+    settings = LogSettings(data=tmp_path, retention_hours=0.001, compaction_hours=0.0002)
+    with service(settings) as served:
+        doomed, kept = chat(served, call("lookup", query="Quillfeather")), chat(served, "Marrowby")
+        assert audit(served, "erase", doomed.id).status == 0
+        wait_until(lambda: not on_disk(b"Quill"))
+        assert on_disk(b"Marrowby")
+        assert audit(served, "replay", kept.id).status == 0
+
+
 def test_calls_are_paged_to_the_end(served, audit, monkeypatch):
     monkeypatch.setattr(cli.audit, "_PAGE", 2)
     asked = chat(served, "\n".join(call("refund", order=n) for n in range(5)))

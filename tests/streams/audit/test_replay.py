@@ -3,9 +3,10 @@ from itertools import groupby
 
 import pytest
 
+from tests.parsers import test_conformance
 from tests.streams.audit.support import record
 from tests.support.scripted import call, think
-from tokentape.parsers import load_format, parse_message
+from tokentape.parsers import load_format
 from tokentape.streams.audit.fixture import cases
 from tokentape.streams.audit.replay import replay, takes
 from tokentape.streams.audit.trace import trace
@@ -74,21 +75,12 @@ def test_tokens_are_coloured_by_what_they_became_not_by_when():
 def test_a_fixture_passes_as_a_conformance_case(name):
     [case] = json.loads(json.dumps(cases(RECORDS[name])))
     assert (case["format"], "".join(case["chunks"])) == ("qwen3", case["output"])
-    options = {key: case[key] for key in ("prompt", "tools", "tool_choice")}
-    message = parse_message(case["format"], case["chunks"], stop_reason=case["stop"], **options)
-    assert case["expect"] == {
-        "reasoning": message.reasoning,
-        "content": message.content,
-        "tool_calls": [
-            {"name": each.name, "arguments": json.loads(each.arguments)}
-            for each in message.calls
-            if each.status == "complete"
-        ],
-        "finish_reason": message.finish_reason,
-    }
+    test_conformance.test_case(case)
 
 
 def test_a_fixture_carries_a_format_that_is_not_built_in():
     made = record(WHOLE)
     made["prompting"]["format"] = made["prompting"]["format"] | {"call_id": "mine_{hash}"}
-    assert load_format(cases(made)[0]["format"]).call_id == "mine_{hash}"
+    [case] = cases(made)
+    assert case["format"]["call_id"] == "mine_{hash}"
+    test_conformance.test_case(case)

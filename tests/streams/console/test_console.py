@@ -145,7 +145,7 @@ def test_calls_are_filtered_before_and_after_the_index_is_deleted(page, log_sett
         expect(rows).to_have_count(57)
 
         def search(label, value, expected):
-            page.goto(f"{served.url}/console#/calls")
+            button(page, "Clear").click()
             expect(rows).to_have_count(50)
             control = page.locator(".field", has=page.get_by_text(label, exact=True)).locator(
                 "input, select"
@@ -206,14 +206,16 @@ def test_the_slider_replays_a_response_token_by_token(page, served):
 def test_html_in_output_stays_text_in_every_view(page, served, tmp_path):
     page.on("dialog", lambda dialog: pytest.fail(f"a script ran: {dialog.message}"))
     visit(page, served)
-    page.wait_for_load_state("networkidle")
-    asked = chat(served, think(HTML) + f"{HTML}\u202e" + call("lookup", query=HTML))
+    page.get_by_label("Prompt").fill(
+        say(think(HTML) + f"{HTML}\u202e" + call(HTML[-11:], query=HTML))
+    )
+    button(page, "Run").click()
     expect(page.locator(".card .content p")).to_have_text(f"{HTML}\\u202e")
     assert_no_markup(page)
     visit(page, served, "calls")
     expect(page.locator("tbody")).to_contain_text(HTML)
     assert_no_markup(page)
-    visit(page, served, f"responses/{asked.id}")
+    page.locator("tbody a").click()
     expect(page.locator(".tape")).to_contain_text(HTML)
     assert_no_markup(page)
     with open_shop(served.url, tmp_path) as shop:

@@ -46,6 +46,12 @@ export function calls({ query, signal }) {
   ];
 }
 
+function search(query) {
+  const hash = `#/calls?${query}`;
+  if (location.hash === hash) dispatchEvent(new Event("hashchange"));
+  else location.hash = hash;
+}
+
 function filters(query) {
   const input = (name, placeholder, value = query.get(name) ?? "") =>
     h("input", { name, placeholder, value, autocomplete: "off", spellcheck: false });
@@ -64,9 +70,7 @@ function filters(query) {
       if (name === "arg") for (const pair of value.split(/\s+(?=[\w.-]+=)/)) wanted.append(name, pair);
       else wanted.set(name, TIMES.includes(name) ? new Date(value).getTime() : value);
     }
-    const hash = `#/calls?${wanted}`;
-    if (location.hash === hash) dispatchEvent(new Event("hashchange"));
-    else location.hash = hash;
+    search(wanted);
   }
 
   return h(
@@ -81,7 +85,7 @@ function filters(query) {
     field("Before", moment("until")),
     field("Batch", input("batch", "batch_…")),
     field("Conversation", input("conversation", "Its id")),
-    h("a.button", { href: "#/calls" }, "Clear"),
+    h("button", { type: "button", onclick: () => search("") }, "Clear"),
   );
 }
 
