@@ -45,7 +45,11 @@ class Nemesis:
         """Faults overlap, but each waits for a call that is flowing, so none is wasted."""
         async with asyncio.TaskGroup() as tasks:
             for name in names:
-                await until(partial(self._can_strike, name.split()[1]), PATIENCE_SECONDS)
+                try:
+                    await until(partial(self._can_strike, name.split()[1]), PATIENCE_SECONDS)
+                except TimeoutError:
+                    self.anomalies.append(Anomaly("stuck", "all", "no call streams any more"))
+                    break
                 if "broker" in name:
                     await self._aim_at_a_leader()
                 self.struck[name] += 1

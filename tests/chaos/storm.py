@@ -3,13 +3,12 @@
 import asyncio
 import itertools
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from tests.chaos.checker import History, Truth
 from tests.chaos.clients import Clients, Stream, request_for
 from tests.chaos.deployment import deploy
-from tests.chaos.nemesis import PATIENCE_SECONDS, Nemesis
+from tests.chaos.nemesis import KINDS, PATIENCE_SECONDS, Nemesis
 from tests.chaos.scripts import Script, random_output
 from tests.streams.log.helpers import until
 
@@ -40,8 +39,8 @@ class Report:
         )
 
 
-async def storm(kafka, brokers, folder, rng, faults, *, responses, users, gap_seconds, say=print):
-    """Goes on until every fault has struck and there have been enough responses."""
+async def storm(kafka, brokers, folder, rng, faults, *, users, gap_seconds, say=print):
+    """`faults(ended)` names the faults. It can watch the list of responses that have ended."""
     began, ended, is_over = time.monotonic(), [], False
 
     async def user():
@@ -65,10 +64,7 @@ async def storm(kafka, brokers, folder, rng, faults, *, responses, users, gap_se
         async with Clients(deployment.edges, rng) as clients:
             nemesis = Nemesis(deployment, brokers, clients, rng, lambda s: say(s, len(ended)))
             running = [asyncio.create_task(user()) for _ in range(users)]
-            with suppress(TimeoutError):  # Then all is stuck, and the checker says what.
-                await nemesis.strike(faults, gap_seconds)
-                while (count := len(ended)) < responses:
-                    await until(lambda: len(ended) > count, PATIENCE_SECONDS)
+            await nemesis.strike(faults(ended), gap_seconds)
             is_over = True
             done, unfinished = await asyncio.wait(running, timeout=PATIENCE_SECONDS)
             for task in unfinished:
@@ -79,8 +75,12 @@ async def storm(kafka, brokers, folder, rng, faults, *, responses, users, gap_se
     return Report(nemesis.anomalies + anomalies, truth, nemesis, clients, time.monotonic() - began)
 
 
-def random_faults(rng, count, broker_share):
+def random_faults(rng, broker_share, count, responses, ended):
+    """Until there have been both enough faults and enough responses."""
     ways = ("kill", "kill", "kill", "pause", "pause", "terminate", "scale")
-    common = [*map(" ".join, itertools.product(ways, ("worker", "processor", "edge"))), "wipe edge"]
+    common = [*map(" ".join, itertools.product(ways, KINDS)), "wipe edge"]
     rare = ["kill broker", "kill broker", "terminate broker"]
-    return [rng.choice(rare if rng.random() < broker_share else common) for _ in range(count)]
+    for struck in itertools.count():
+        if struck >= count and len(ended) >= responses:
+            return
+        yield rng.choice(rare if rng.random() < broker_share else common)

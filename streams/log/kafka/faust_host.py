@@ -27,7 +27,10 @@ from tokentape.streams.log.kafka.access import (
 
 logger = logging.getLogger(__name__)
 
-FETCH_WAIT_MS = 250
+BUSY_POLL_MS, IDLE_POLL_MS = 250, 3000
+_CALM_SECONDS = 2.0
+COMMIT_SECONDS = 10.0
+"""Commits only show lag in Kafka's tools, and spare a new owner some skipping."""
 _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 3.0
 
@@ -36,7 +39,11 @@ class _ConsumerOnly(BootStrategy):
     """Faust's producer is not idempotent and hides failed writes, so the log writes instead."""
 
     enable_kafka_producer = False
-    enable_sensors = False
+
+    def sensors(self) -> list[mode.ServiceT]:
+        """Faust's monitor does work for every event, and nobody reads it."""
+        self.app.sensors.remove(self.app.monitor)
+        return []
 
 
 class FaustHost:
@@ -49,6 +56,8 @@ class FaustHost:
         self._changelog = changelog
         self._input = access.name(spec.topic.name)
         self._driver = FoldDriver(log, spec, self)
+        self._is_busy = False
+        self._calming: asyncio.TimerHandle | None = None
         self.app = app = faust.App(
             access.name(spec.name),
             broker=[f"kafka://{server}" for server in access.servers],
@@ -58,6 +67,7 @@ class FaustHost:
             broker_heartbeat_interval=HEARTBEAT_SECONDS,
             broker_rebalance_timeout=SESSION_SECONDS,
             broker_request_timeout=2 * PATIENCE_SECONDS,
+            broker_commit_interval=COMMIT_SECONDS,
             agent_supervisor=mode.CrashingSupervisor,
             datadir=folder,
             store="memory://",
@@ -126,12 +136,32 @@ class FaustHost:
             message = event.message
             entry = Entry(message.partition, message.offset, message.key, message.value)
             self._driver.deliver((entry,))
+            self._poll_briskly()
 
     async def _on_assigned(self, *_: Any, **__: Any) -> None:
-        # Faust has no setting for its 1.5 s long poll, which delays each step of a recovery, and
-        # any partition whose last records waited 0.1 s for the event loop.
+        self._poll_briskly()
+
+    def _poll_briskly(self) -> None:
+        """A long poll delays each step of a recovery, and any partition whose last records waited
+        0.1 s for the event loop. A short one costs CPU, so it lasts only while there is work."""
+        self._is_busy = True
+        if self._calming is None:
+            self._set_poll(BUSY_POLL_MS)
+            self._calm_down()
+
+    def _calm_down(self) -> None:
+        self._calming = None
+        if self._is_busy:
+            self._is_busy = False
+            self._calming = asyncio.get_running_loop().call_later(_CALM_SECONDS, self._calm_down)
+        else:
+            self._set_poll(IDLE_POLL_MS)
+
+    def _set_poll(self, ms: int) -> None:
+        # Faust has no setting for either. The second only wakes the fetcher to look around.
         consumer: Any = self.app.consumer
-        consumer._thread._consumer._fetcher._fetch_max_wait_ms = FETCH_WAIT_MS
+        fetcher = consumer._thread._consumer._fetcher
+        fetcher._fetch_max_wait_ms, fetcher._fetcher_timeout = ms, IDLE_POLL_MS / 1000
 
     async def _on_recovered(self) -> None:
         assigned = self.app.consumer.assignment()

@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 
 import pytest
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.consumer import fetcher
 
 from tests.streams.log.certificates import write_certificate
 from tests.streams.log.helpers import EVENTS, STATES, Collectors, held, running, until
@@ -99,8 +100,6 @@ async def test_a_topic_with_the_broker_defaults_is_refused(log, log_settings):
 
 async def test_faust_polls_briefly_and_commits_so_that_lag_shows(log, log_settings, monkeypatch):
     """Pins the private override: if Faust or aiokafka moves it, this fails."""
-    from aiokafka.consumer import fetcher
-
     waits = []
 
     class Spy(fetcher.FetchRequest):
@@ -109,6 +108,8 @@ async def test_faust_polls_briefly_and_commits_so_that_lag_shows(log, log_settin
             super().__init__(max_wait_time, *arguments, **options)
 
     monkeypatch.setattr(fetcher, "FetchRequest", Spy)
+    for name in ("COMMIT_SECONDS", "_CALM_SECONDS"):
+        monkeypatch.setattr(faust_host, name, 0.3)
     await log.ensure(EVENTS, 1)
     admin = AIOKafkaAdminClient(bootstrap_servers=log_settings.kafka)
     await admin.start()
@@ -122,8 +123,9 @@ async def test_faust_polls_briefly_and_commits_so_that_lag_shows(log, log_settin
     async with running(log.run(folds.spec)):
         await until(folds.values)
         await until(has_committed)
+        await until(lambda: waits[-1] == faust_host.IDLE_POLL_MS)
     await admin.close()
-    assert set(waits) == {faust_host.FETCH_WAIT_MS}
+    assert set(waits) == {faust_host.BUSY_POLL_MS, faust_host.IDLE_POLL_MS}
 
 
 def test_faust_is_imported_only_to_run_a_fold(log_settings):
