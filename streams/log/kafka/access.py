@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.conn import AIOKafkaConnection, collect_hosts, create_conn
 from aiokafka.errors import KafkaConnectionError, KafkaError, NodeNotReadyError
 
 from tokentape.schemas.base import OperatorError
@@ -23,6 +23,16 @@ HEARTBEAT_SECONDS = 0.5
 
 FAULTS = (KafkaError, OSError)
 """What aiokafka raises when the cluster is in trouble. `TimeoutError` is an `OSError`."""
+
+
+def _is_connected(connection: AIOKafkaConnection) -> bool:
+    reader, writer = connection._reader, connection._writer
+    return reader is not None and not reader.at_eof() and not writer.is_closing()
+
+
+# aiokafka notices a reset connection a turn of the event loop late. A write in between raises
+# RuntimeError under uvloop, which would end a client's metadata task for good.
+AIOKafkaConnection.connected = _is_connected
 
 
 class Access:

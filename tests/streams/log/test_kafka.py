@@ -7,6 +7,7 @@ import sys
 from contextlib import aclosing, suppress
 
 import pytest
+import uvloop
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.consumer import fetcher
 
@@ -126,6 +127,20 @@ async def test_faust_polls_briefly_and_commits_so_that_lag_shows(log, log_settin
         await until(lambda: waits[-1] == faust_host.IDLE_POLL_MS)
     await admin.close()
     assert set(waits) == {faust_host.BUSY_POLL_MS, faust_host.IDLE_POLL_MS}
+
+
+def test_a_connection_that_was_just_reset_is_replaced(log_settings):
+    """Pins the override of aiokafka's `connected`."""
+
+    async def main():
+        async with open_log(log_settings) as log:
+            await log.ensure(EVENTS, 1)
+            await log.bounds(EVENTS, 0)
+            for connection in log._reader._client._conns.values():
+                connection._writer.transport.abort()
+            return await log.bounds(EVENTS, 0)
+
+    assert uvloop.run(main()) == (0, 0)
 
 
 def test_faust_is_imported_only_to_run_a_fold(log_settings):
