@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import aclosing, suppress
+from functools import partial
 
 import pytest
 import uvloop
@@ -137,7 +138,10 @@ def test_a_connection_that_was_just_reset_is_replaced(log_settings):
             await log.ensure(EVENTS, 1)
             await log.bounds(EVENTS, 0)
             for connection in log._reader._client._conns.values():
+                stream = connection._reader
+                stream.feed_eof = partial(stream.set_exception, ConnectionResetError())
                 connection._writer.transport.abort()
+            await asyncio.sleep(0)
             return await log.bounds(EVENTS, 0)
 
     assert uvloop.run(main()) == (0, 0)
