@@ -1,5 +1,7 @@
 """Subscriptions to many responses."""
 
+import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,7 @@ from tests.streams.edge.wire import (
     client_of,
     create,
     replay,
+    slow_readers_dropped,
     streaming,
     text_of,
     until,
@@ -134,3 +137,50 @@ def test_what_is_deleted_or_not_stored_is_not_replayed(server, http):
     http.delete(f"/v1/responses/{create(http, conversation='private')['id']}")
     kept = create(http, conversation="private")["id"]
     assert list(by_response(past(server.url, conversation="private"))) == [kept]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_subscriber_that_keeps_reconnecting_misses_and_repeats_nothing(embedded, seed):
+    """It lags, so its cursor passes through records, through memory, and across the seam."""
+    rng, seen, cursor = random.Random(seed), [], None
+    texts = [say(f"{number} " * rng.randrange(60)) for number in range(40)]
+    with (
+        service(embedded, ScriptedEngine(step_seconds=0.003)) as running,
+        client_of(running) as http,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        making = [
+            pool.submit(create, http, text, conversation="long", api="chat") for text in texts
+        ]
+        while sum(event["type"] in ENDS for event in seen) < len(texts):
+            with websocket(running.url, max_queue=None) as ws:
+                ws.send(
+                    "subscribe",
+                    **rng.choice([{"all": True}, {"conversation": "long"}]),
+                    cursor=cursor,
+                )
+                seen += until(ws, "response.created", *ENDS)
+                cursor = seen[-1]["cursor"]
+            time.sleep(rng.random() * 0.08)
+        ids = [made.result()["id"] for made in making]
+        assert by_response(seen) == {each: replay(http, each) for each in ids}
+
+
+def test_a_slow_reader_is_dropped_with_a_cursor_that_resumes(embedded):
+    # More than the kernel will buffer for one socket.
+    engine, before = (
+        ScriptedEngine(lambda chat: f"<|{'w' * 20_000}|>" * 200),
+        slow_readers_dropped(),
+    )
+    with (
+        service(embedded, engine, edge={"slow_reader_seconds": 0.5}) as running,
+        client_of(running) as http,
+        websocket(running.url, max_queue=1) as ws,
+    ):
+        ws.send("subscribe", conversation="big")
+        ids = [create(http, conversation="big", api="chat")["id"] for _ in range(2)]
+        wait_until(lambda: slow_readers_dropped() != before, what="the drop")
+        *got, error = until(ws, "error")
+        assert (error["code"], error["cursor"]) == ("slow_reader", got[-1]["cursor"])
+        got += past(running.url, conversation="big", cursor=error["cursor"])
+        assert by_response(got) == {each: replay(http, each) for each in ids}

@@ -19,6 +19,7 @@ from tests.streams.edge.wire import (
     events_in,
     events_of,
     replay,
+    slow_readers_dropped,
     streaming,
     text_of,
     until,
@@ -28,7 +29,6 @@ from tests.streams.edge.wire import (
 from tests.support.scripted import MODEL, STALL, ScriptedEngine, say
 from tests.support.service import service, wait_until
 from tokentape.streams.edge import hub
-from tokentape.streams.metrics import INTERRUPTED
 from tokentape.streams.worker import leases
 
 
@@ -135,11 +135,11 @@ def test_heartbeats_break_no_sdk(embedded):
 
 
 def test_a_slow_reader_is_dropped_with_its_cursor_and_delays_nobody(embedded):
-    def dropped():
-        return INTERRUPTED.labels("slow_reader")._value.get()
-
     # More than the kernel will buffer for one socket.
-    engine, before = ScriptedEngine(lambda chat: f"<|{'w' * 20_000}|>" * 300), dropped()
+    engine, before = (
+        ScriptedEngine(lambda chat: f"<|{'w' * 20_000}|>" * 300),
+        slow_readers_dropped(),
+    )
     with (
         service(embedded, engine, edge={"slow_reader_seconds": 0.5}) as running,
         client_of(running) as http,
@@ -151,7 +151,7 @@ def test_a_slow_reader_is_dropped_with_its_cursor_and_delays_nobody(embedded):
         request = f"GET /v1/responses/{response_id}?stream=true HTTP/1.1\r\nHost: localhost"
         slow.sendall(f"{request}\r\nConnection: close\r\n\r\n".encode())
         whole = replay(http, response_id)
-        wait_until(lambda: dropped() > before, what="the drop")
+        wait_until(lambda: slow_readers_dropped() > before, what="the drop")
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         received = b"".join(iter(lambda: slow.recv(1 << 20), b"")).decode()
         *got, error = events_of(received.split("\n"))

@@ -7,6 +7,7 @@ import httpx
 from anthropic.types import RawMessageStreamEvent
 from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
+from prometheus_client import REGISTRY
 from pydantic import TypeAdapter
 from websockets.sync.client import connect
 
@@ -109,6 +110,11 @@ def text_of(response):
 
 def error_of(reply):
     return reply.status_code, reply.json()["error"]["code"]
+
+
+def slow_readers_dropped():
+    labels = {"code": "slow_reader"}
+    return REGISTRY.get_sample_value("tokentape_interrupted_streams_total", labels) or 0
 
 
 def client_of(running, key=None):
