@@ -70,6 +70,8 @@ def _from_file(path: Path) -> Format:
         raise FormatError(f"{str(path)!r} is no file and no built-in format ({known})") from None
     except (OSError, ValueError, RecursionError) as error:
         raise FormatError(f"{path}: {error}") from None
+    if not data:
+        raise FormatError(f"{path}: the file is empty")
     return _validate({"name": path.stem, **data}, str(path))
 
 

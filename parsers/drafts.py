@@ -19,6 +19,8 @@ class Reader(Protocol):
     def token_range(self, index: int) -> tuple[int, int]: ...
     @property
     def held(self) -> str: ...
+    @property
+    def in_malformed_call(self) -> bool: ...
 
 
 class DraftedCall(NamedTuple):
@@ -87,7 +89,7 @@ class Draft:
                 self._calls[-1][1].append(text)
             elif not (text == "complete" if kind == "call_end" else text.isspace()):
                 return False
-        return True
+        return not self._reader.in_malformed_call
 
     def calls(self) -> list[DraftedCall]:
         """The calls that the draft stands for, now that the model has stopped."""

@@ -108,8 +108,10 @@ class CallForm(_Data):
             raise ValueError('object needs the members "KEY": "{name}" and "KEY": {arguments}')
         elif self.object.index("{name}") > self.object.index("{arguments}"):
             raise ValueError("object must give {name} before {arguments}")
-        if self.parameter and (self.object or self.arguments != "json" or not self.close):
-            raise ValueError("parameter needs close, and excludes object and arguments")
+        if self.parameter and not self.close:
+            raise ValueError("calls with a parameter need a close of their own")
+        if self.parameter and (self.object or self.arguments != "json"):
+            raise ValueError("parameter excludes object and arguments")
         if (self.arguments == "bare_keys") != bool(self.quote):
             raise ValueError('quote goes with arguments = "bare_keys", which needs it')
         openers = [(begin + open).strip() for begin in self.begin for open in self.open + self.also]

@@ -167,6 +167,11 @@ class Parser:
         state: State = self._node[None]
         return state.held
 
+    @property
+    def in_malformed_call(self) -> bool:
+        state: State = self._node[None]
+        return state.mode == "malformed"
+
     def snapshot(self) -> bytes:
         typed = any(form.parameter for form in self._format.calls)
         latest = self._call_count - 1

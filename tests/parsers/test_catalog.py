@@ -50,6 +50,7 @@ def test_the_example_in_the_docs_is_a_working_format(tmp_path, saved):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("", "the file is empty"),
         ("colour = 1", "colour: Extra inputs"),
         ("version = 2", "version: Input should be 1"),
         ("extends = 'nope'", "extends: 'nope' is not"),

@@ -201,6 +201,11 @@ class TestCallsInUnclosedReasoning:
         parsed = parse_any_way("qwen3", "<think>" + text, stop)
         assert (parsed.reasoning, parsed.calls) == (text, [])
 
+    def test_reasoning_streams_again_as_soon_as_a_draft_breaks(self):
+        parser, draft = Parser("qwen3", tools=TOOLS), CALL[:50] + "... "
+        assert "".join(text for _, _, text in parser.feed("<think>" + draft)) == draft
+        assert parser.feed("or not") == [("reasoning", 0, "or not")]
+
     def test_the_closer_ends_an_unfinished_draft(self):
         draft = "<tool_call>\n<function=write_file>\n<parameter=path>\nno"
         parsed = parse_any_way("qwen3_xml", f"<think>{draft}</think>Hi")
