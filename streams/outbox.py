@@ -13,20 +13,17 @@ class Outbox:
         self.end = 0
         """The offset after the last value known to be on the log."""
 
-    async def send(self, value: bytes | None, key: bytes | None = None) -> None:
+    async def send(self, value: bytes | None, key: bytes | None = None) -> asyncio.Future[int]:
         self._raise_any_error()
         sent = asyncio.ensure_future(await self._log.send(self._topic, self._partition, value, key))
         self._in_flight.add(sent)
         sent.add_done_callback(self._settle)
-
-    async def settled(self) -> None:
-        """Wait until each value sent so far has landed or failed."""
-        if self._in_flight:
-            await asyncio.wait(self._in_flight)
+        return sent
 
     async def confirm(self) -> None:
         """Return only if each value sent so far is on the log."""
-        await self.settled()
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
         self._raise_any_error()
 
     def _settle(self, sent: asyncio.Future[int]) -> None:

@@ -1,4 +1,4 @@
-"""Reads a partition's deltas and tape back from the log, and writes `records`.
+"""Joins a partition's deltas with its tape, and writes `records`.
 
 It joins what was published rather than parsing again, so a record holds what clients were told
 even if another processor, or another parser version, told them.
@@ -7,12 +7,12 @@ even if another processor, or another parser version, told them.
 import asyncio
 import logging
 from collections import deque
-from contextlib import suppress
+from typing import NamedTuple
 
 from tokentape.schemas.codec import encode
 from tokentape.schemas.deltas import DeltaFrame, Mark
 from tokentape.schemas.records import split
-from tokentape.schemas.tokens import Frame
+from tokentape.schemas.tokens import Checkpoint, Frame
 from tokentape.streams.catalog import ModelTopics
 from tokentape.streams.log.base import Entry, Log, LogUnavailable
 from tokentape.streams.outbox import Outbox
@@ -22,50 +22,72 @@ from tokentape.streams.unreadable import MISSHAPEN, report_unreadable
 
 logger = logging.getLogger(__name__)
 
-BUSY_SECONDS = 0.25
-"""The least time between two passes. Reading many frames at once costs far less than each."""
-IDLE_SECONDS = 10.0
+PAUSE_SECONDS = 0.1
+"""Between two passes, so that records are written several at a time."""
 RETRY_SECONDS = 1.0
+REMEMBERED_FRAMES = 512
+
+
+class Published(NamedTuple):
+    """A frame that this process sent, which saves reading it back."""
+
+    offset: asyncio.Future[int]
+    deltas: DeltaFrame
+    tape: Frame
+    after: Checkpoint
 
 
 class Archiver:
-    def __init__(
-        self, log: Log, topics: ModelTopics, partition: int, mark: Mark, published: Outbox
-    ) -> None:
+    def __init__(self, log: Log, topics: ModelTopics, partition: int, mark: Mark) -> None:
         self._log, self._topics, self._partition = log, topics, partition
-        self._published = published
+        self._own: deque[Published] = deque(maxlen=REMEMBERED_FRAMES)
         self._has_work = asyncio.Event()
         self.mark = mark
         self._rewind()
 
-    def wake(self) -> None:
+    def offer(self, published: Published) -> None:
+        self._own.append(published)
         self._has_work.set()
 
     async def run(self) -> None:
         while True:
-            self._has_work.clear()
             try:
-                await self.catch_up()
+                await self._read_back()
+                await self._follow_own()
             except LogUnavailable as error:
                 logger.warning("the archiver waits for the log: %s", error)
                 self._rewind()
                 await asyncio.sleep(RETRY_SECONDS)
-                continue
-            await asyncio.sleep(BUSY_SECONDS)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(IDLE_SECONDS):
-                    await self._has_work.wait()
 
-    async def catch_up(self) -> None:
-        await self._published.settled()
+    async def _read_back(self) -> None:
         topic, partition = self._topics.deltas, self._partition
         _, end = await self._log.bounds(topic, partition)
         async for batch in self._log.read(topic, partition, self._deltas.offset, end):
             await self._archive(batch)
-            # The mark moves only past records that are on the log.
-            await self._records.confirm()
-            here = self._join.oldest or Mark(self._deltas.offset, self._tape.at)
-            self.mark = here._replace(records=max(self.mark.records, self._records.end))
+            await self._move_mark()
+
+    async def _follow_own(self) -> None:
+        """Join our own frames for as long as the log holds nothing else between them."""
+        while True:
+            await self._has_work.wait()
+            await asyncio.sleep(PAUSE_SECONDS)
+            while self._own and self._own[0].offset.done():
+                sent, deltas, tape, after = self._own.popleft()
+                if (offset := sent.result()) < self._deltas.offset:
+                    continue
+                if (offset, deltas["start"]) != (self._deltas.offset, self._deltas.cursor):
+                    return
+                self._deltas.offset, self._deltas.cursor = offset + 1, deltas["end"]
+                self._tape.at = after
+                await self._join_frame(offset, deltas, tape)
+            if not self._own:
+                self._has_work.clear()
+            await self._move_mark()
+
+    async def _move_mark(self) -> None:
+        await self._records.confirm()  # The mark passes only records that are on the log.
+        here = self._join.oldest or Mark(self._deltas.offset, self._tape.at)
+        self.mark = here._replace(records=max(self.mark.records, self._records.end))
 
     def _rewind(self) -> None:
         self._deltas = DeltaReader.at_mark(self._topics.deltas, self.mark)

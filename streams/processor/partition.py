@@ -9,7 +9,7 @@ from tokentape.schemas.tokens import Checkpoint
 from tokentape.streams.catalog import ModelTopics
 from tokentape.streams.log.base import MAX_VALUE_BYTES, Entry, Log
 from tokentape.streams.outbox import Outbox
-from tokentape.streams.processor.archiver import Archiver
+from tokentape.streams.processor.archiver import Archiver, Published
 from tokentape.streams.processor.fold import TapeFold
 from tokentape.streams.processor.response import failed
 from tokentape.streams.processor.tally import Tally
@@ -29,7 +29,7 @@ class PartitionProcessor:
         self._tally = Tally(topics.model)
         self._deltas = Outbox(log, topics.deltas, partition)
         mark = Mark.of(state["mark"]) if state else Mark()
-        self._archiver = Archiver(log, topics, partition, mark, self._deltas)
+        self._archiver = Archiver(log, topics, partition, mark)
         self._archiving = asyncio.create_task(self._archiver.run())
 
     async def apply(self, entry: Entry) -> None:
@@ -46,10 +46,9 @@ class PartitionProcessor:
             groups=self._fold.apply(tape, entry.offset),
         )
         self._covered = frame["end"]
-        await self._deltas.send(self._encode(frame))
+        offset = await self._deltas.send(self._encode(frame))
+        self._archiver.offer(Published(offset, frame, tape, self._tape.at))
         self._tally.count(frame)
-        if frame["groups"]:
-            self._archiver.wake()
 
     async def snapshot(self) -> Json:
         # Confirm first: a crash in between repeats deltas, and the other order would lose them.

@@ -1,6 +1,7 @@
 """Many SSE clients, as cheap as they can be, since they share the cores with what is measured."""
 
 import asyncio
+import itertools
 import re
 import statistics
 import time
@@ -15,17 +16,21 @@ from tests.benchmarks.workloads import TOOLS
 BODY = orjson.dumps(
     {
         "model": "scripted",
-        "messages": [{"role": "user", "content": "Please help."}],
+        "messages": [{"role": "user", "content": "Please help with ticket %09d."}],
         "tools": TOOLS,
         "stream": True,
     }
 )
-REQUEST = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
-    b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
-)
+TICKETS = itertools.count()
 LAST_CHUNK = b"0\r\n\r\n"
 STAMPS = re.compile(rb"@(\d+);")
+
+
+def request():
+    """Each is a conversation of its own, so they spread over the partitions."""
+    body = BODY % next(TICKETS)
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: %d\r\n"
+    return head % len(body) + b"Content-Type: application/json\r\n\r\n" + body
 
 
 def stamp():
@@ -49,7 +54,7 @@ class Client(asyncio.Protocol):
 
     def connection_made(self, transport):
         self.transport = transport
-        transport.write(REQUEST)
+        transport.write(request())
 
     def data_received(self, data):
         tally = self.tally
@@ -59,12 +64,13 @@ class Client(asyncio.Protocol):
             tally.delays += [now - int(made) for made in STAMPS.findall(data)]
         seen = self.tail + data
         self.tail = seen[-40:]
-        self.has_calls |= b'"finish_reason":"tool_calls"' in seen
+        self.has_calls |= b'"name":"read_file"' in seen  # The last of the three.
         if seen.endswith(b"\r\n" + LAST_CHUNK):
-            tally.completed += self.has_calls
-            tally.broken += not self.has_calls
+            is_whole = self.has_calls and b"[DONE]" in seen
+            tally.completed += is_whole
+            tally.broken += not is_whole
             self.has_calls = False
-            self.transport.write(REQUEST)
+            self.transport.write(request())
         elif data.startswith((b"HTTP/1.1 4", b"HTTP/1.1 5")):
             tally.broken += 1
 
