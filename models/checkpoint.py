@@ -43,11 +43,11 @@ class Checkpoint:
         tokenizer = self._load_tokenizer()
         text_config = self.config.get("text_config") or self.config
         self.longest_context: int | None = text_config.get("max_position_embeddings")
+        source = self._template_source(tokenizer, settings.chat_template)
+        self.format = chosen_format or self._detect_format(source)
         self.vocabulary = Vocabulary(
             tokenizer.backend_tokenizer, self._stop_tokens(tokenizer), text_config.get("vocab_size")
         )
-        source = self._template_source(tokenizer, settings.chat_template)
-        self.format = chosen_format or self._detect_format(source)
         self.template = self._template(source, tokenizer)
         shipped = files(__package__) / "templates" / f"{self.format.name}.jinja"
         is_chatml = "<|im_start|>" in source and settings.chat_template is None
@@ -116,6 +116,8 @@ class Checkpoint:
         for config in (self.generation_config, self.config):
             ids = config.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
+        # Some checkpoints leave the token that ends their turns out of both.
+        found += map(tokenizer.get_added_vocab().get, self.format.turn_end)
         tokens = [token for token in dict.fromkeys(found) if token is not None]
         if not tokens:
             raise OperatorError(f"{self.name} names no end-of-sequence token.")

@@ -40,7 +40,7 @@ _PROBE_TOOL = {
     },
 }
 _PROBE_HISTORY = [
-    Message(role="user", content="Hello."),
+    Message(role="user", content="probe_question"),
     Message(
         role="assistant",
         tool_calls=[
@@ -78,6 +78,10 @@ class ChatTemplate:
         self._variables = variables
         self._vocabulary = vocabulary
         self._roles: dict[str, str] = {}
+        # A template for images as well may read only lists of parts.
+        self._wants_parts = False
+        self._wants_parts = not self._shows(["probe_question"], _PROBE_HISTORY[:1], None)
+        self._wants_parts &= self._shows(["probe_question"], _PROBE_HISTORY[:1], None)
         self.shows_tools = self._shows(["probe_tool"], _PROBE_HISTORY[:1], None)
         self._call_style = next(
             (
@@ -165,6 +169,8 @@ class ChatTemplate:
             if name := message.name or called.get(message.tool_call_id):
                 entry["name"] = name
             entries.append(entry)
+        for entry in entries if self._wants_parts else []:
+            entry["content"] = [{"type": "text", "text": entry["content"] or ""}]
         return entries
 
 

@@ -59,6 +59,11 @@ class CpuRunner:
         self._plane_starts = np.arange(planes)[:, None] * slots
 
     def logits(self, spans: Sequence[Span]) -> Tensor:
+        # Otherwise torch asks each packed weight for an override, at 10 µs a call.
+        with torch._C.DisableTorchFunction():
+            return self._logits(spans)
+
+    def _logits(self, spans: Sequence[Span]) -> Tensor:
         stems = list(_stems(spans))
         order = [member for _, members in stems for member in members]
         ordered = [spans[member] for member in order]

@@ -40,7 +40,7 @@ def _half_storage(weight: Tensor, bias: Tensor | None) -> Linear | None:
     if not torch.equal(scaled.half().float(), scaled):
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(scaled, None if bias is None else bias * gain)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default.op
     loss = torch.tensor(1 / gain)
     return lambda x: multiply(x, packed).mul_(loss)
 
@@ -52,5 +52,5 @@ def _onednn(weight: Tensor, bias: Tensor | None) -> Linear | None:
     if weight.dtype == torch.bfloat16 and not operators._is_mkldnn_bf16_supported():
         return None
     packed = operators._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    multiply = operators._linear_pointwise.default
+    multiply = operators._linear_pointwise.default.op
     return lambda x: multiply(x, packed, bias, "none", [], "")

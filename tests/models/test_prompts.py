@@ -149,6 +149,11 @@ def test_instructions_join_the_users_turn_where_a_template_would_lose_them(plann
     assert prompt == "[system\n\ndeveloper\n\nuser]"
 
 
+def test_a_template_that_reads_only_parts_gets_parts(planner):
+    template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    assert planner(template).render(chat("hello")).prompt == "hello"
+
+
 def test_reasoning_options_reach_the_template(planner):
     render = planner("{{ enable_thinking }} {{ reasoning_effort }} {{ mood }}").render
     assert render(chat(template_kwargs={"enable_thinking": 0, "mood": "x"})).prompt == "0  x"

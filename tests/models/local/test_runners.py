@@ -1,13 +1,16 @@
 """Both runners against transformers, over random schedules of sequences that share prefixes."""
 
 import copy
+import subprocess
+import sys
 from random import Random
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.models.tiny import FAMILIES, tiny_config, tiny_model
+from tests.benchmarks import generation_cuda
+from tests.models.tiny import FAMILIES, SHAPE, tiny_config, tiny_model
 from tokentape.models.local import cuda, linear
 from tokentape.models.local.batch import Span
 from tokentape.models.local.cpu import CpuRunner
@@ -134,3 +137,16 @@ def test_packing_changes_no_weight(smallest):
     weight = torch.randn(48, 32, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     weight[3, 5] = smallest
     assert linear.pack(weight)(torch.eye(32)).T.equal(weight)
+
+
+@pytest.mark.parametrize("runner_class", ["cuda-on-cpu"], indirect=True)
+def test_the_gpu_benchmark_runs_on_a_tiny_shape(runner_class, capsys):
+    shape = SHAPE | {"initializer_range": 0.02}
+    assert generation_cuda.measure(shape, "cpu", 1e9, batches=(1, 3), context=300, steps=2)
+    assert capsys.readouterr().out.count("of the limit") == 2
+
+
+def test_the_gpu_benchmark_needs_only_torch_and_transformers():
+    barred = "dict.fromkeys(['llguidance', 'orjson', 'psutil', 'tokentape.schemas'])"
+    code = f"import sys; sys.modules.update({barred}); import tests.benchmarks.generation_cuda"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
