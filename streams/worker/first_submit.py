@@ -4,7 +4,7 @@ from itertools import islice
 
 from tokentape.streams.log.base import Entry, Log, Topic
 
-REMEMBERED_KEYS = 50_000
+REMEMBERED_KEYS = 4096
 
 
 class SubmitKeys:
