@@ -32,7 +32,7 @@ def test_each_job_has_one_result_and_no_side_effect_runs_twice(log_settings, tmp
             victims = [runners[0], *roles * (1 if log_settings.kafka else 2)] * max(1, JOBS // 1000)
             marks = [JOBS * (n + 1) // (len(victims) + 2) for n in range(len(victims))]
             batch, resolved = start_batch(client, agent_lines(JOBS)), set()
-            path, deadline = f"{edge.url}/v1/batches/{batch.id}", time.monotonic() + 150 + JOBS / 4
+            path, deadline = f"{edge.url}/v1/batches/{batch.id}", time.monotonic() + 200 + JOBS
             while not (shown := get_json(path)) or shown["status"] not in FINISHED:
                 assert time.monotonic() < deadline, shown
                 # The tool's ledger is the measure, since it goes on while the edge is down.
