@@ -119,12 +119,12 @@ class Archive:
             size += location.size
             if size >= _BATCH_BYTES or count == len(names):
                 found = await self._fetch(batch)
-                if any(
-                    at.is_whole and not data for (_, at), data in zip(batch, found, strict=True)
-                ):
-                    await self.catch_up()  # Compacted away, for a repeat or for an erasure.
+                absent = [name for (name, _), data in zip(batch, found, strict=True) if not data]
+                if not all(self.is_erased(response_id) for response_id, _ in absent):
+                    # The index has yet to see the record, its repeat or its erasure.
+                    await self.catch_up()
                     found = await self._fetch(
-                        [(name, self.index.locate(name)) for name, _ in batch]
+                        [(each, self.index.locate(each)) for each, _ in batch]
                     )
                 yield found
                 batch, size = [], 0

@@ -111,7 +111,9 @@ class Database:
 
     def empty_journal(self) -> None:
         """The write-ahead log keeps copies of deleted rows."""
-        self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        [(is_busy, _, _)] = self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_busy:
+            raise sqlite3.OperationalError("its journal is in use")
 
     def free_key(self, table: str, at: int, tie_breaker: int) -> int:
         key = at << TIME_SHIFT | tie_breaker % (1 << TIME_SHIFT - 1)

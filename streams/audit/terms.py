@@ -43,7 +43,7 @@ def match(tenant: str, query: CallQuery) -> str:
     for pair in query.arg:
         key, _, value = pair.partition("=")
         spellings = {value}
-        with suppress(ValueError):  # 12.50 finds 12.5, and "a b" in quotes finds a b.
+        with suppress(ValueError, TypeError):  # 12.50 finds 12.5, and "a b" finds a b.
             spellings.add(_spelling(from_json(value)))
         clauses.append(f"({' OR '.join(term(tenant, 'arg', key, each) for each in spellings)})")
     return " AND ".join(clauses) or term(tenant)

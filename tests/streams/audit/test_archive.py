@@ -1,16 +1,18 @@
 import asyncio
 import shutil
+from contextlib import aclosing
 
 import orjson
 import pytest
 
-from tests.streams.audit.support import START, Audit, exported, faults, notes, record, search
+from tests.streams.audit.support import KEY, START, Audit, exported, faults, notes, record, search
 from tests.support.scripted import call
 from tokentape.schemas import records
 from tokentape.schemas.chat import Message
 from tokentape.schemas.codec import decode, encode
 from tokentape.schemas.ids import place_of
 from tokentape.schemas.settings import LogSettings
+from tokentape.streams.audit.export import export
 from tokentape.streams.audit.ledger import LEDGER, Sealer
 from tokentape.streams.audit.terms import term
 from tokentape.streams.log.base import Entry
@@ -141,6 +143,49 @@ async def test_an_erasure_may_come_before_the_record(embedded):
         await eventually(is_sealed_and_gone)
         assert await search(archive) == []
         assert faults(await exported(archive)) == []
+
+
+class Lagging:
+    """A log on which one topic reaches its followers late."""
+
+    def __init__(self, log, late):
+        self.log, self.late = log, late
+
+    def __getattr__(self, name):
+        return getattr(self.log, name)
+
+    async def follow(self, topic, starts):
+        async with aclosing(self.log.follow(topic, starts)) as batches:
+            async for batch in batches:
+                await asyncio.sleep(0.3 * topic.name.endswith(self.late))
+                yield batch
+
+
+@pytest.mark.parametrize("late", ["records", "ledger"])
+async def test_an_export_verifies_whichever_topic_its_edge_hears_first(embedded, late):
+    lagging, made = (
+        Audit(Lagging(embedded.log, late), embedded.data, embedded.topics),
+        record("Hi."),
+    )
+
+    async def export_now():
+        return b"".join([chunk async for chunk in export(slow, "acme", KEY)]).splitlines()
+
+    async def is_sealed():
+        return slow.index.chain_length("acme") == 1
+
+    async def is_deleted():
+        return not slow.index.locate((made["id"], 0)).is_whole
+
+    async with embedded.sealer(), embedded.archive() as quick, lagging.archive() as slow:
+        await asyncio.sleep(0.1)  # By now it follows, and no longer reads a backlog.
+        await embedded.publish(made)
+        await eventually(is_sealed)
+        assert faults(await export_now()) == []
+        await quick.erase("acme", made["id"])
+        await eventually(is_deleted)
+        lines = await export_now()
+    assert (faults(lines), links(lines)[-1]["type"]) == ([], "erasure")
 
 
 async def test_a_record_changed_or_deleted_on_the_log_fails_to_verify(embedded):
