@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from tokentape.schemas.base import OperatorError
-from tokentape.schemas.runners import NAME_PATTERN
 from tokentape.schemas.settings import ClientSettings
 from tokentape.streams.cli.options import with_settings
 
@@ -31,6 +30,8 @@ def tools(
 
     Ctrl-C finishes the calls that are running first; a second one does not.
     """
+    from tokentape.schemas.runners import NAME_PATTERN
+
     if not re.fullmatch(NAME_PATTERN, label):
         raise OperatorError("--label takes 1 to 64 letters, digits, hyphens and underscores")
     if bool(command) == bool(mcp_url):

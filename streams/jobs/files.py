@@ -1,5 +1,6 @@
 """Files on the log: chunks in `files`, and a `File` on the board that says where they are."""
 
+import asyncio
 import os
 import secrets
 from collections.abc import AsyncGenerator, Iterable
@@ -88,3 +89,4 @@ async def read_lines(board: Board, file_id: str) -> AsyncGenerator[bytes, None]:
             *lines, rest = (rest + chunk).split(b"\n")
             for line in lines:
                 yield line
+            await asyncio.sleep(0)  # The embedded log reads without giving others a turn.

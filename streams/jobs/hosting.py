@@ -1,7 +1,7 @@
 """A request's `mcp` tools, turned into function tools and the rules of a tool loop."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
@@ -58,9 +58,9 @@ class Server(Value):
 
 
 class Limits(Value):
-    max_turns: Annotated[int, Field(strict=True, ge=1, le=1000)] | None = None
-    max_seconds: Annotated[int, Field(strict=True, ge=1, le=6 * 86_400)] | None = None
-    max_tool_calls: Annotated[int, Field(strict=True, ge=0)] | None = None
+    max_turns: int | None = Field(None, ge=1, le=1000)
+    max_seconds: int | None = Field(None, ge=1, le=6 * 86_400)
+    max_tool_calls: int | None = Field(None, ge=0, le=1_000_000)
 
 
 def is_mcp(tool: Any) -> bool:

@@ -30,7 +30,8 @@ from tokentape.streams.jobs.rows import failure_row
 
 RUN_LINES = 16
 """Neighbours that go to one partition. Longer runs would leave the partitions uneven work."""
-_PREFIX_LENGTHS = (64, 256, 1024, 4096, 16384, 65536)
+_SORTED_MESSAGES = 4
+_PREFIX_LENGTHS = (256, 1024, 4096, 16384, 65536)
 
 
 class Planned(NamedTuple):
@@ -41,13 +42,16 @@ class Planned(NamedTuple):
 
 def prefix_key(body: Json) -> bytes:
     """Sorts beside the keys of requests whose prompts start alike, and stays short."""
-    settings = [body.get("tools"), body.get("instructions")]
-    try:
-        marks = [zlib.crc32(orjson.dumps(settings))]
-        text = memoryview(orjson.dumps(body.get("messages") or body.get("input")))
-    except orjson.JSONEncodeError:  # Nested too deeply, as its own row will say.
-        return b""
-    marks += [zlib.crc32(text[:length]) for length in _PREFIX_LENGTHS if length < len(text)]
+    said = body.get("messages") or body.get("input")
+    messages = said[:_SORTED_MESSAGES] if isinstance(said, list) else [said]
+    marks = []
+    for part in (body.get("tools"), body.get("instructions"), *messages):
+        try:
+            text = memoryview(orjson.dumps(part))
+        except orjson.JSONEncodeError:  # Nested too deeply, as its own row will say.
+            break
+        marks += [zlib.crc32(text[:length]) for length in _PREFIX_LENGTHS if length < len(text)]
+        marks.append(zlib.crc32(text))
     return b"".join(mark.to_bytes(4) for mark in marks)
 
 

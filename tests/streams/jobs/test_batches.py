@@ -24,6 +24,7 @@ from tests.support.scripted import FAIL, MODEL, REFUSE, STALL, ScriptedEngine, c
 from tests.support.service import service, wait_until
 from tokentape.schemas.files import MAX_FILE_BYTES
 from tokentape.schemas.settings import LogSettings
+from tokentape.streams.catalog import register
 
 
 def sdk(server, key="none"):
@@ -153,6 +154,13 @@ def test_a_halted_batch_keeps_what_is_done_and_accounts_for_the_rest(client, ser
         (None, f"batch_{status}")
     ] * 3
     wait_until(lambda: not server.engine.sequences, what="the engine to be let go")
+
+
+def test_a_batch_expires_with_no_worker_at_all(client, server):
+    server.run(register(server.log, "taken away"))
+    lines = [line(f"{n}", "Hi.", model="taken away") for n in range(3)]
+    batch = finished(client, start_batch(client, lines, completion_window="1s"), 20)
+    assert (batch.status, batch.request_counts.failed) == ("expired", 3)
 
 
 def test_a_parked_line_holds_up_only_itself(client, server, shop):
