@@ -1,4 +1,5 @@
 import json
+import random
 from itertools import groupby
 
 import pytest
@@ -69,6 +70,21 @@ def test_tokens_are_coloured_by_what_they_became_not_by_when():
     ]
     assert runs("cut")[-1][0] == "broken_call"
     assert runs("unclosed")[-1] == ("call", call("refund", order=1))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_coloured_tokens_add_up_to_the_message(seed):
+    rng = random.Random(seed)
+
+    def prose():
+        words = ["\n", "\n\n", " ", "<", "</", "think", "tool", ">.", "a"]
+        return "".join(["x", *rng.choices(words, k=rng.randrange(12)), "y"]).replace("k>", "k")
+
+    output = think(prose()) + prose() + rng.choice(["", "\n" + call("refund", order=1)])
+    [take] = takes(record(output))
+    pairs = list(zip(trace(take)["became"], take.generation["texts"], strict=True))
+    for kind in ("reasoning", "content"):
+        assert "".join(text for became, text in pairs if became == kind) == take.told[kind]
 
 
 @pytest.mark.parametrize("name", RECORDS)

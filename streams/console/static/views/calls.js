@@ -112,7 +112,7 @@ function row(call) {
     { onclick },
     h("td.tight.muted", time(call.at)),
     h("td.name", h("a.mono", { href, title: call.call_id }, call.name)),
-    h("td.wide", h(".clamped", json(call.arguments.slice(0, MOST_SHOWN)))),
+    h("td.wider", h(".clamped", json(call.arguments.slice(0, MOST_SHOWN)))),
     h("td", h(".pills", pill(call.outcome), anomalyPills(call))),
     h(
       "td.wide",
