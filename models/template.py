@@ -134,14 +134,14 @@ class ChatTemplate:
 
     def _fill(self, messages: list[Json], tools: list[Json], options: Json) -> str:
         defuse = self._vocabulary.defuse
-        prompts, _ = render_jinja_template(
+        rendered = render_jinja_template(
             conversations=[defuse(messages)],
             tools=defuse(tools) or None,
             chat_template=self.source,
             add_generation_prompt=True,
             **(self._variables | defuse(options)),
         )
-        return str(prompts[0])
+        return str(rendered[0][0])
 
     def _messages(self, history: list[Message], style: _CallStyle | None) -> list[Json]:
         style, after_rules = style or _CallStyle(), False

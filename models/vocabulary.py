@@ -2,8 +2,9 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import orjson
@@ -37,11 +38,12 @@ class Vocabulary:
         }
         """The tokens that a grammar has to name by id."""
         controls = [
-            re.escape(token.content[0]) + f"(?={re.escape(token.content[1:])})"
+            token.content
             for token in added.values()
             if len(token.content) > 1 and (token.special or _MARKER_SHAPE.fullmatch(token.content))
         ]
-        self._control_start = re.compile("|".join(controls) or "(?!)")
+        starts = (f"{first}(?={_any_of(rests)})" for first, rests in _by_first(controls))
+        self._control_start = re.compile("|".join(starts) or "(?!)")
 
     def defuse(self, value: Any) -> Any:
         """A copy of JSON-like data in whose strings `encode` finds no control token."""
@@ -100,3 +102,15 @@ def _logprob(raw: bytes, value: float) -> Json:
         "logprob": max(value, _LOWEST_LOGPROB),
         "bytes": list(raw),
     }
+
+
+def _any_of(words: list[str]) -> str:
+    """A pattern shaped as a tree, since some tokenizers have thousands of control tokens."""
+    if "" in words:
+        return ""
+    return f"(?:{'|'.join(first + _any_of(rests) for first, rests in _by_first(words))})"
+
+
+def _by_first(words: list[str]) -> Iterator[tuple[str, list[str]]]:
+    for first, group in groupby(sorted(words), key=lambda word: word[0]):
+        yield re.escape(first), [word[1:] for word in group]

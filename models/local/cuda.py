@@ -28,7 +28,8 @@ def affordable_tokens(decoder: Decoder) -> int:
 
 def capture(runs: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
     """Record each function as a graph. They never overlap, so they share the largest's memory."""
-    pool, side = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
+    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     replays: list[Callable[[], None]] = []
     for run in reversed(runs):
         side.wait_stream(torch.cuda.current_stream())
@@ -120,8 +121,8 @@ class CudaRunner:
 
         def attend(layer: int, window: int | None, queries: Tensor, new: Tensor) -> Tensor:
             cache = self._cache[layer]
-            cache.index_copy_(1, slots, new.unflatten(1, (2, -1)).transpose(0, 1))
-            keys, values = cache.unflatten(1, (-1, PAGE_SIZE))
+            cache.index_copy_(1, slots, torch.unflatten(new, 1, (2, -1)).transpose(0, 1))
+            keys, values = torch.unflatten(cache, 1, (-1, PAGE_SIZE))
             attended = varlen_attn(
                 queries.contiguous(),
                 keys,

@@ -105,7 +105,7 @@ class Decoder:
         """The logits that follow the `wanted` rows, or every row."""
         rotations = {kind: table[positions] for kind, table in self._rotations.items()}
         count, turned = len(tokens), self.heads + self.kv_heads
-        hidden = self._embed(tokens)
+        hidden: Tensor = self._embed(tokens)
         for index, layer in enumerate(self._layers):
             heads = layer.project(layer.before_attention(hidden)).view(count, -1, self.width)
             queries_and_keys = heads[:, :turned]

@@ -55,7 +55,7 @@ class Drafter:
         # A penalty depends on the tokens before it, which a draft has not settled.
         text = self._text(sequence) if least_chance < 1 and not sequence.is_penalised else ""
         while True:
-            mask = matcher and matcher.compute_bitmask()
+            mask = matcher.compute_bitmask() if matcher else None
             if matcher and matcher.is_error():
                 raise GrammarFault(matcher)
             guess = self._guess(text, sequence, mask) if text else None

@@ -3,6 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import psutil
 import torch
@@ -95,15 +96,16 @@ def _load_runner(
     try:
         longest = longest_context(AutoConfig.from_pretrained(checkpoint.folder))
         context_length = checkpoint.context_length(settings, longest)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
+        model, report = loaded
         # transformers fills what is missing with random numbers, and only warns.
         if missing := sorted(report["missing_keys"]):
             raise OperatorError(f"{checkpoint.name} lacks weights, such as {missing[0]}.")
         expected = parity.reference_logits(model.to(device), probe)
         decoder = Decoder(model, context_length)
-        del model
+        del model, loaded
         runner = _runner(decoder, settings)
     except torch.OutOfMemoryError as error:
         raise OperatorError(f"{checkpoint.name} does not fit: {first_line(error)}") from error

@@ -112,9 +112,8 @@ class Sampler:
         if not places:
             return
         chosen = self._upload(np.array(places))
-        temperatures, top_ks, top_ps, min_ps = self._upload(np.array(settings, np.float32)).split(
-            1, 1
-        )
+        columns = self._upload(np.array(settings, np.float32))
+        temperatures, top_ks, top_ps, min_ps = columns.chunk(4, dim=1)
         scores = logits[chosen].div_(temperatures)
         floor = scores.amax(1, keepdim=True) + min_ps.log()
         widths = [k or _USUAL_NUCLEUS for _, k, p, _ in settings if k or p < 1]

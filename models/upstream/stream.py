@@ -92,12 +92,13 @@ class Stream:
                 if transcript.cached_tokens is None and chunk.cached_tokens is not None:
                     transcript.cached_tokens = min(chunk.cached_tokens, transcript.prompt_length)
                 finish = chunk.finish or finish
+                was_open = transcript.end is None
                 if not self._take(chunk):
                     return
-                # The usage follows the last token, and is worth its short wait.
                 if not transcript.end:
                     await self._report()
-                elif not (finish or self._sends_grammar):
+                # The usage is worth waiting for if at most the stop token comes before it.
+                elif not (finish or (was_open and self._sends_grammar)):
                     return
         if transcript.end or (is_steering and finish == "length" and not self._forbidden):
             return

@@ -67,7 +67,7 @@ def test_the_shipped_template_writes_history_as_the_parser_reads_it(planner):
     message = parse_message("smollm2", [turn], tools=[WEATHER])
     assert (message.reasoning, message.content) == ("Hi", "")
     assert [(c.name, c.arguments) for c in message.calls] == [("get_weather", '{"city": "Zürich"}')]
-    assert "The tool returned: Hi" in prompt
+    assert "Result: Hi" in prompt
 
 
 @pytest.mark.parametrize(
