@@ -74,7 +74,7 @@ class Verifier:
                 raise _Broken(f"line {number}: {fault}") from None
             except (ValueError, TypeError, LookupError, AttributeError):
                 if self.summary.tenant is None:
-                    raise _Broken(f"line {number}: this is not an export, in UTF-8") from None
+                    raise _Broken(f"line {number}: not an export (UTF-8 JSON Lines)") from None
                 what = "is damaged" if raw.endswith(b"\n") else "is cut off"
                 raise _Broken(f"line {number}, after {self._last_entry()}, {what}") from None
         if self.summary.tenant is None:
