@@ -25,7 +25,7 @@ def main():
     parser.add_argument("--responses", type=int, default=10_000, help="the fewest responses")
     parser.add_argument("--brokers", type=int, default=1, help="3 gives replication 3")
     parser.add_argument("--broker-share", type=float, default=0.04, help="faults that hit a broker")
-    parser.add_argument("--users", type=int, default=200, help="requests at once")
+    parser.add_argument("--users", type=int, default=400, help="requests at once")
     parser.add_argument("--gap", type=float, default=2, help="mean seconds between faults")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="picks faults")
     options = parser.parse_args()

@@ -12,6 +12,9 @@ from tests.chaos.nemesis import KINDS, PATIENCE_SECONDS, Nemesis
 from tests.chaos.scripts import Script, random_output
 from tests.streams.log.helpers import until
 
+STEP_SECONDS = 0.08
+"""A response then takes about five seconds, so most of them meet a fault."""
+
 
 @dataclass
 class Report:
@@ -59,7 +62,7 @@ async def storm(kafka, brokers, folder, rng, faults, *, users, gap_seconds, say=
                 earlier = rng.choice(ended)
                 await clients.watch(earlier.response, start=rng.randrange(len(earlier.events)))
 
-    with deploy(kafka, folder) as deployment:
+    with deploy(kafka, folder, step_seconds=STEP_SECONDS) as deployment:
         await deployment.start(worker=2, processor=2, edge=2)
         async with Clients(deployment.edges, rng) as clients:
             nemesis = Nemesis(deployment, brokers, clients, rng, lambda s: say(s, len(ended)))
