@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokentape.parsers import Parser
+from tokentape.parsers import Event, Parser
 from tokentape.schemas.audit import Difference, Told, ToldCall
 from tokentape.schemas.base import Json
 from tokentape.schemas.chat import Prompting
@@ -12,8 +12,6 @@ from tokentape.schemas.requests import Submit
 from tokentape.streams.audit.pieces import request_of
 from tokentape.streams.audit.told import told
 from tokentape.streams.turns import turn_parser
-
-Event = tuple[str, int, str]
 
 
 class Take(NamedTuple):

@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.audit                 both steps, at 100,000 and 1,000,000 calls
     python -m tests.benchmarks.audit fill FOLDER [--calls 1000000]
-    python -m tests.benchmarks.audit measure FOLDER
+    python -m tests.benchmarks.audit measure FOLDER [--only search]
 
 `fill` tops an embedded log up to that many calls, and lets the real sealer and index take them in.
 `measure` starts an edge process on that folder, and uses HTTP and the real command line.
@@ -149,7 +149,7 @@ def run(*arguments, output, edge):
     return time.monotonic() - began, cpu, own_peak >> 20, edge_peak >> 20
 
 
-def search(url):
+def search(url, *_):
     with httpx.Client(base_url=url, timeout=60) as client:
         for name, query in QUERIES.items():
             times = []
@@ -179,7 +179,7 @@ def replay(url, scratch, edge):
     )
 
 
-def export_and_verify(url, scratch, edge):
+def export(url, scratch, edge):
     exported, key = scratch / "export.jsonl", scratch / "key.pem"
     run("key", "--url", url, output=key, edge=edge)
     seconds, _, own, served = run("export", "--url", url, output=exported, edge=edge)
@@ -189,7 +189,7 @@ def export_and_verify(url, scratch, edge):
     print(f"verify: {seconds:.1f} s; peak memory {own} MB. {(scratch / 'out').read_text().strip()}")
 
 
-def measure(folder):
+def measure(folder, only=None):
     port, scratch = free_port(), folder / "scratch"
     url = f"http://127.0.0.1:{port}"
     scratch.mkdir(exist_ok=True)
@@ -198,9 +198,9 @@ def measure(folder):
         try:
             wait_until(lambda: get_json(f"{url}/v1/audit/responses"))
             edge = psutil.Process(process.pid)
-            search(url)
-            replay(url, scratch, edge)
-            export_and_verify(url, scratch, edge)
+            for part in (search, replay, export):
+                if only in (None, part.__name__):
+                    part(url, scratch, edge)
         finally:
             process.kill()
             shutil.rmtree(scratch)
@@ -211,6 +211,7 @@ if __name__ == "__main__":
     parser.add_argument("step", choices=["fill", "measure", "serve"], nargs="?")
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--calls", type=int, default=1_000_000)
+    parser.add_argument("--only", choices=["search", "replay", "export"])
     parser.add_argument("--port", type=int)
     options = parser.parse_args()
     match options.step:
@@ -219,7 +220,7 @@ if __name__ == "__main__":
         case "serve":
             uvloop.run(serve(options.folder, options.port))
         case "measure":
-            measure(options.folder)
+            measure(options.folder, options.only)
         case None:
             for calls in (options.calls // 10, options.calls):
                 with tempfile.TemporaryDirectory() as folder:
