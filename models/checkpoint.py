@@ -126,9 +126,12 @@ class Checkpoint:
     def _template_source(self, tokenizer: Any, path: Path | None) -> str:
         if path is not None:
             try:
-                return path.expanduser().read_text("utf-8-sig")
+                text = path.expanduser().read_text("utf-8-sig")
             except (OSError, ValueError) as error:
                 raise OperatorError(f"Cannot read --chat-template {path}: {error}") from error
+            if "messages" not in text:
+                raise OperatorError(f"--chat-template {path} never reads `messages`.")
+            return text
         source = tokenizer.chat_template or self._read_json("chat_template.json").get(
             "chat_template"
         )

@@ -1,5 +1,6 @@
 """From a checkpoint to a running torch engine."""
 
+import ctypes
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -106,6 +107,7 @@ def _load_runner(
         expected = parity.reference_logits(model.to(device), probe)
         decoder = Decoder(model, context_length)
         del model, loaded
+        _return_freed_memory()
         runner = _runner(decoder, settings)
     except torch.OutOfMemoryError as error:
         raise OperatorError(f"{checkpoint.name} does not fit: {first_line(error)}") from error
@@ -127,6 +129,12 @@ def _load_runner(
             f"{deviation:.1%}, so its output would be wrong. {_USE_UPSTREAM}"
         )
     return runner, min(context_length, capacity)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what the unpacked weights took, which is more than the packed ones."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _runner(decoder: Decoder, settings: EngineSettings) -> Runner:

@@ -1,6 +1,7 @@
 """Whatever an operator gets wrong is one line that names it."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,7 @@ def test_a_decoder_that_disagrees_with_transformers_is_refused(folder, monkeypat
     [
         ({"format": "qwen9"}, "--format: 'qwen9'"),
         ({"chat_template": "absent.jinja"}, "--chat-template absent.jinja"),
+        ({"chat_template": os.devnull}, "never reads `messages`"),
         ({"context_length": 5000}, "at most 1024"),
         ({"context_length": 512, "cache_tokens": 256}, "Raise --cache-tokens"),
         pytest.param(
