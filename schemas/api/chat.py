@@ -12,6 +12,7 @@ from tokentape.schemas.api.common import (
     Function,
     Generation,
     JsonSchema,
+    Many,
     Metadata,
     Parts,
     Sent,
@@ -20,6 +21,8 @@ from tokentape.schemas.api.common import (
     TopLogprobs,
 )
 from tokentape.schemas.base import Json
+
+_TEXT_ONLY = "This service takes and gives text only."
 
 
 class CalledFunction(Sent):
@@ -33,11 +36,14 @@ class MadeCall(Sent):
 
 
 class ChatMessage(Sent):
+    REFUSED = {"function_call": "Use `tool_calls`.", "audio": _TEXT_ONLY}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Parts | None = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[MadeCall] = []
+    tool_calls: Many[MadeCall] = []
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -57,11 +63,18 @@ class StreamOptions(Sent):
 
 
 class ChatRequest(Generation):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
+    REFUSED = Generation.REFUSED | {
+        "functions": "Use `tools`.",
+        "function_call": "Use `tool_choice`.",
+        "audio": _TEXT_ONLY,
+        "web_search_options": "Give the model a function that searches.",
+    }
+
+    messages: Many[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Many[ChatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    functions: list[Json] = []
+    modalities: Many[Literal["text"]] = []
     response_format: ResponseFormat | None = None
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
@@ -69,7 +82,7 @@ class ChatRequest(Generation):
     stop: StopStrings = []
     logit_bias: dict[
         Annotated[int, Field(ge=0, lt=1 << 31)], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field({}, max_length=1024)
+    ] = Field({}, max_length=1024, fail_fast=True)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     reasoning_effort: Effort | None = None

@@ -9,6 +9,7 @@ from tokentape.schemas.api.common import (
     MAX_TOOLS,
     Effort,
     Generation,
+    Many,
     Parts,
     Sent,
     StopStrings,
@@ -41,6 +42,7 @@ class ToolResultBlock(Sent):
     tool_use_id: str
     content: Parts = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
 
 Block = Annotated[
@@ -50,7 +52,7 @@ Block = Annotated[
 
 class Turn(Sent):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], BeforeValidator(as_text_part)]
+    content: Annotated[Many[Block], Field(max_length=MAX_MESSAGES), BeforeValidator(as_text_part)]
 
 
 class MessagesTool(Sent):
@@ -58,6 +60,7 @@ class MessagesTool(Sent):
     name: ToolName
     description: str | None = None
     input_schema: Json
+    input_examples: Many[Json] = []
     strict: bool | None = None
 
 
@@ -83,11 +86,23 @@ class OutputConfig(Sent):
 
 
 class MessagesRequest(Generation):
-    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    REFUSED = Generation.REFUSED | {
+        "mcp_servers": "Tool loops run through /v1/responses.",
+        "container": "This service runs no code.",
+        "compaction": "Ask the model for a summary.",
+        "thread": "Send the whole conversation in `messages`.",
+        "resumption": "A dropped stream resumes by its cursor.",
+        "response_format": "Use `output_config.format`.",
+        "stop": "Use `stop_sequences`.",
+    }
+
+    messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Parts = []
-    tools: list[MessagesTool] = Field([], max_length=MAX_TOOLS)
+    tools: Many[MessagesTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    """What `output_config.format` was called in its beta."""
     max_tokens: TokenCount | None = None
     stop_sequences: StopStrings = []

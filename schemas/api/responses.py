@@ -2,20 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from tokentape.schemas.api.common import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    Cursor,
     Effort,
     Function,
     Generation,
+    Many,
     Metadata,
     Name,
     Parts,
     Sent,
     StopStrings,
     TokenCount,
+    ToolName,
     TopLogprobs,
 )
 from tokentape.schemas.base import Json
@@ -36,6 +39,7 @@ class ReasoningItem(Sent):
 class CallItem(Sent):
     type: Literal["function_call"]
     call_id: str
+    namespace: str | None = None
     name: str
     arguments: str
 
@@ -80,13 +84,36 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
+class Namespace(Sent):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str | None = None
+    tools: Many[FunctionTool] = Field(max_length=MAX_TOOLS)
+
+
+class OfflineSearch(Sent):
+    """Codex always offers a search of cached pages. There are none, so the model is not told."""
+
+    type: Literal["web_search"]
+    external_web_access: bool = True
+
+    @model_validator(mode="after")
+    def _only_offline(self) -> "OfflineSearch":
+        if self.external_web_access:
+            raise ValueError('this service cannot search. In Codex, set web_search = "disabled"')
+        return self
+
+
 class McpTool(Sent):
     """Only these fields are kept, so credentials meant for another server stay off the log."""
 
     type: Literal["mcp"]
     server_label: Name
-    allowed_tools: list[str] | Json | None = None
+    allowed_tools: Many[str] | Json | None = None
     require_approval: str | Json | None = None
+
+
+Tool = Annotated[FunctionTool | Namespace | McpTool | OfflineSearch, Field(discriminator="type")]
 
 
 class Text(Sent):
@@ -98,30 +125,37 @@ class Reasoning(Sent):
 
 
 class ResponsesRequest(Generation):
+    REFUSED = Generation.REFUSED | {
+        "prompt": "Send `instructions`.",
+        "messages": "Use `input`.",
+        "max_tokens": "Use `max_output_tokens`.",
+        "max_completion_tokens": "Use `max_output_tokens`.",
+        "response_format": "Use `text.format`.",
+        "reasoning_effort": "Use `reasoning.effort`.",
+        "logit_bias": "Chat Completions takes it.",
+    }
+
     input: Annotated[
-        list[InputItem], Field(max_length=MAX_MESSAGES), BeforeValidator(_as_items)
+        Many[InputItem], Field(max_length=MAX_MESSAGES), BeforeValidator(_as_items)
     ] = []
     instructions: str | None = None
     previous_response_id: Name | None = None
     background: bool = False
-    tools: list[Annotated[FunctionTool | McpTool, Field(discriminator="type")]] = Field(
-        [], max_length=MAX_TOOLS
-    )
+    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     max_output_tokens: TokenCount | None = None
     stop: StopStrings = []
-    include: list[str] = []
+    include: Many[str] = []
     top_logprobs: TopLogprobs = 0
     metadata: Metadata = {}
-    prompt: Json | None = None
 
 
 class RetrieveQuery(Sent):
     stream: bool = False
-    starting_after: int = Field(-1, ge=-1)
+    starting_after: Cursor = -1
     snapshot: bool = False
     caught_up: bool = False
 

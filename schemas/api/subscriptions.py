@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from tokentape.schemas.api.common import Name, Sent
+from tokentape.schemas.api.common import Cursor, Name, Sent
 
 
 class Subscribe(Sent):
@@ -13,7 +13,7 @@ class Subscribe(Sent):
     batch: Name | None = None
     tool_calls: bool = False
     all: bool = False
-    starting_after: int = Field(-1, ge=-1)
+    starting_after: Cursor = -1
     cursor: str | None = Field(None, max_length=1 << 18)
     snapshot: bool = False
     caught_up: bool = False

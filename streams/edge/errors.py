@@ -33,6 +33,9 @@ def invalid(error: ValidationError) -> Refusal:
     """The first fault, named by its field."""
     fault = error.errors(include_url=False, include_input=False)[0]
     message = fault["msg"].removeprefix("Value error, ")[:500]
+    if fault["type"] == "union_tag_invalid":
+        sent, known = fault["ctx"]["tag"][:80], fault["ctx"]["expected_tags"]
+        message = f"the type {sent!r} is not supported. These are: {known}."
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
     param = param.removeprefix(".")[:200]
     return Refusal(f"{param}: {message}" if param else message, param=param or None)

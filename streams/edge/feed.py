@@ -28,7 +28,7 @@ from tokentape.streams.metrics import INTERRUPTED, SUBSCRIBERS
 _MOST_FRAMES_QUEUED = 1024
 """A feed that falls further behind goes back to replaying from its cursor."""
 _STEPS_AT_ONCE = 64
-_POINT = re.compile(r"([0-9a-f]{8})([0-9a-f]{3})\.(\d{1,19})\.([0-9a-f]{24}|z)\.(\d{1,19})")
+_POINT = re.compile(r"([0-9a-f]{8})([0-9a-f]{3})\.(\d{1,18})\.([0-9a-f]{24}|z)\.(\d{1,18})")
 
 
 class Point(NamedTuple):

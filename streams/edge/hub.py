@@ -45,7 +45,7 @@ class Hub:
             while partitions := await self._new_models.get():
                 tasks.create_task(self._follow(partitions))
                 for partition in partitions:
-                    tasks.create_task(partition.get_ready())
+                    tasks.create_task(partition.follow_index())
 
     @property
     def partitions(self) -> Iterator[Partition]:

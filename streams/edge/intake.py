@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import orjson
 
+from tokentape.schemas.api.common import MAX_MESSAGES, unsupported
 from tokentape.schemas.base import Json, Refusal
-from tokentape.schemas.ids import digest, partition_for, response_id
+from tokentape.schemas.ids import digest, partition_for, place_of, response_id
 from tokentape.schemas.requests import Api, Submit
 from tokentape.streams.edge.bodies import MAX_BODY_BYTES, too_large
 from tokentape.streams.edge.context import Edge
@@ -20,6 +21,10 @@ from tokentape.streams.edge.translate.history import messages_after
 MAX_KEY_CHARACTERS = 256
 
 _OUTPUT_ITEM = re.compile(r"(?:rs|msg|fc)_([0-9a-f]{35})_\d+")
+_HOW_TO_APPROVE = (
+    "The response that asked is still running, and goes on once the `call_id` of its request is "
+    "decided: POST /v1/parked_calls/{call_id}/approve, or /deny."
+)
 
 
 async def accept(
@@ -45,7 +50,7 @@ async def accept(
         # Taken before the lookup, which then covers at least this much.
         fields |= {"id": response_id(partition.place, (tenant, key))}
         fields |= {"absent_before": partition.requests}
-        echo["fingerprint"] = fingerprint(api, body)
+        echo["fingerprint"] = _fingerprint(api, body)
         if earlier := await _earlier(edge, partition, fields["id"], echo["fingerprint"]):
             return earlier
 
@@ -58,25 +63,30 @@ async def accept(
         fields["conversation"], echo["chained"] = previous.conversation, True
     if count_only:
         fields |= {"count_only": True, "store": False, "archive": False, "background": False}
-    elif edge.settings.audit_unstored:
-        fields["archive"] = True
-    partition = partition or _choose(edge, model, (tenant, *draft.affinity))
+    else:
+        draft.check_generates()
+        if edge.settings.audit_unstored:
+            fields["archive"] = True
+    partition = partition or _choose(edge, model, (tenant, *draft.affinity), previous)
     submit = draft.submit(**{"id": response_id(partition.place), **fields}, echo=draft.echo | echo)
     if draft.mcp:
         submit = edge.host_tools(tenant, body, submit)
     _check_room(edge, model, partition, submit)
     if previous and len(submit.chat.model_dump_json()) > MAX_BODY_BYTES:
         raise too_large("The conversation")
-    return await partition.submit(submit)
+    transcript = await partition.submit(submit)
+    if key is not None:  # Another request with the key may have been logged first.
+        _check_same_request(transcript, echo["fingerprint"])
+    return transcript
 
 
-def fingerprint(api: Api, body: Json) -> str:
+def _fingerprint(api: Api, body: Json) -> str:
     """A retry may differ from the first request only in whether it streams."""
     essence = {name: value for name, value in body.items() if name != "stream"}
     return digest(api, orjson.dumps(essence, option=orjson.OPT_SORT_KEYS).decode())[:32]
 
 
-def check_same_request(transcript: Transcript, sent: str) -> None:
+def _check_same_request(transcript: Transcript, sent: str) -> None:
     if transcript.request["echo"].get("fingerprint") != sent:
         message = "This Idempotency-Key was used for a different request."
         raise Refusal(message, status=409, code="idempotency_key_reused")
@@ -89,7 +99,7 @@ async def _earlier(edge: Edge, partition: Partition, wanted: str, sent: str) -> 
         raise Refusal(message, status=409, code="idempotency_key_spent")
     if found is None:
         return None
-    check_same_request(found, sent)
+    _check_same_request(found, sent)
     # One that is still on its way to the log may not get there, so it is sent again.
     return found if found.deltas or found.request_offset is not None else None
 
@@ -125,27 +135,38 @@ async def _with_referenced_items(edge: Edge, tenant: str, body: Json) -> Json:
     if not isinstance(items := body.get("input"), list):
         return body
     outputs: dict[str, Json] = {}
-    resolved = []
-    for item in items:
+    resolved, size = [], 0
+    for item in items[: MAX_MESSAGES + 1]:  # One more is enough to be refused.
         match item:
-            case {"type": "item_reference", "id": str(wanted)}:
+            case {"type": "mcp_approval_response"}:
+                raise unsupported("mcp_approval_response", _HOW_TO_APPROVE)
+            case {"id": str(wanted)} if _is_reference(item):
                 if wanted not in outputs and (parts := _OUTPUT_ITEM.fullmatch(wanted)):
                     source = await edge.hub.find(tenant, f"resp_{parts[1]}")
                     outputs |= {o["id"]: o for o in source.rendered("responses").reply()["output"]}
                 if wanted not in outputs:
                     message = f"No output item has the id {wanted[:80]!r}."
                     raise Refusal(message, status=404, code="not_found", param="input")
+                if (size := size + len(orjson.dumps(outputs[wanted]))) > MAX_BODY_BYTES:
+                    raise too_large("The input")
                 resolved.append(outputs[wanted])
             case _:
                 resolved.append(item)
-    if outputs and sum(len(orjson.dumps(item)) for item in resolved) > MAX_BODY_BYTES:
-        raise too_large("The input")
     return {**body, "input": resolved}
 
 
-def _choose(edge: Edge, model: list[Partition], affinity: tuple[str, ...]) -> Partition:
+def _is_reference(item: Json) -> bool:
+    return item.get("type") == "item_reference" or not (item.get("type") or "role" in item)
+
+
+def _choose(
+    edge: Edge, model: list[Partition], affinity: tuple[str, ...], previous: Transcript | None
+) -> Partition:
     """The conversation's own partition, unless only others have a worker."""
     own = model[partition_for(*affinity, partitions=len(model))]
+    if previous:
+        place = place_of(previous.id)
+        own = next((partition for partition in model if partition.place == place), own)
     if edge.hub.is_live(own) or not (live := list(filter(edge.hub.is_live, model))):
         return own
     return live[partition_for(*affinity, partitions=len(live))]

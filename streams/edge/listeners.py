@@ -15,6 +15,12 @@ _EVENTS_AT_ONCE = 128
 """With the transport's own limit, this bounds what is buffered for one connection."""
 
 _GONE = Failure(status=499, code="client_closed", message="The client closed the connection.")
+PAST_THE_END = Failure(
+    status=400,
+    code="invalid_cursor",
+    message="The response ended before this cursor.",
+    param="starting_after",
+)
 
 
 class Listener:
@@ -96,7 +102,7 @@ class Follower(Listener):
         caught_up: bool = False,
     ) -> None:
         super().__init__(transcript, link)
-        self._renderer, self._frame = transcript.rendered(dialect), frame
+        self._dialect, self._renderer, self._frame = dialect, transcript.rendered(dialect), frame
         self._next = after + 1
         self._owes_snapshot, self._owes_marker = snapshot, caught_up
 
@@ -106,6 +112,9 @@ class Follower(Listener):
 
     def advance(self) -> None:
         link, events = self._link, self._renderer.events
+        if self._next > len(events) and self.transcript.never_had(self._dialect, self.cursor):
+            self.fail(PAST_THE_END)
+            return
         if self._owes_snapshot and link.writable:
             self._owes_snapshot, self._next = False, max(self._next, len(events))
             self._say("response.snapshot", response=self._renderer.reply())

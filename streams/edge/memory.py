@@ -50,13 +50,18 @@ class Memory:
         self._kept_for_retry.pop(transcript, None)
         transcript.interrupt(failure)
 
-    def release(self, archive: Archive | None, position: int) -> None:
-        """Let go of what need not be in memory. There is no `archive` while it is behind."""
+    def release(self, archive: Archive | None, position: int, indexed: int) -> None:
+        """Let go of what need not be in memory. There is no `archive` while it is behind.
+
+        `position` and `indexed` are the tape offsets that the edge and the index have reached.
+        """
         now, kept = time.monotonic(), self._kept_for_retry
         for transcript, since in list(self._settled.items()):
             if not transcript.is_at_rest:
                 del self._settled[transcript]
-            elif transcript.offsets[-1] <= position and _may_go(transcript, archive, now - since):
+            elif transcript.offsets[-1] <= position and _may_go(
+                transcript, archive, now - since, indexed
+            ):
                 del self._settled[transcript]
                 if self.held.get(transcript.id) is transcript:
                     del self.held[transcript.id]
@@ -67,14 +72,19 @@ class Memory:
             kept.popitem(last=False)
 
 
-def _may_go(transcript: Transcript, archive: Archive | None, seconds_at_rest: float) -> bool:
+def _may_go(
+    transcript: Transcript, archive: Archive | None, seconds_at_rest: float, indexed: int
+) -> bool:
     if not transcript.request["archive"]:
         return bool(transcript.ending)
     if archive is None:
         return False
+    if not transcript.ending and seconds_at_rest < PARKED_SECONDS:
+        return False
+    if transcript.offsets[-1] <= indexed:  # Even with no record: none will come now.
+        return True
+    # One long response holds that offset back, so the index is also asked about each.
     if transcript.ending:
         return archive.is_final(transcript.id)
-    if seconds_at_rest < PARKED_SECONDS:
-        return False
     records = sum(kind in ("opened", "note") for kind, *_ in transcript.deltas)
     return len(archive.index.record_names(transcript.id)) >= records

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 
 from tokentape.schemas.base import Failure, Json, Refusal
 from tokentape.schemas.codec import encode
-from tokentape.schemas.deltas import DeltaFrame, Group
+from tokentape.schemas.deltas import DeltaFrame, Group, Mark
 from tokentape.schemas.ids import Place
 from tokentape.schemas.requests import Request, Submit
 from tokentape.streams.audit.archive import Archive
@@ -23,6 +23,7 @@ from tokentape.streams.edge.unopened import Unopened
 from tokentape.streams.log.base import Entry, Log, LogUnavailable
 from tokentape.streams.metrics import LAG
 from tokentape.streams.readers import DeltaReader, latest_mark
+from tokentape.streams.unreadable import MISSHAPEN
 
 PATIENCE_SECONDS = 10.0
 """How long a request waits for the log, or for this edge to catch up with it."""
@@ -73,6 +74,11 @@ class Partition:
         """Whatever is older than that is in the index."""
         self._reader = DeltaReader(topics.deltas)
         self._offset = self._backlog_end = self._backlog_position = self._records_needed = 0
+        self._mark = Mark()
+        self._indexed = 0
+        """What happened up to this tape offset is in the index, or never will be."""
+        self._gap = 0
+        """The tape offset at which the deltas last went on after some had expired unread."""
         self._progress = asyncio.Event()
         self._unopened = Unopened(log, topics.requests, number)
         self._strays: dict[str, list[tuple[Group, int]]] = {}
@@ -91,15 +97,19 @@ class Partition:
         self._note_progress()
         return self._offset
 
-    async def get_ready(self) -> None:
+    async def follow_index(self) -> None:
         await self.caught_up.wait()
-        while not self.ready.is_set():
+        while True:
             with suppress(Refusal, LogUnavailable):
-                await self._archive.catch_up_ledger()
-                await self._archive.reach(*self.place, self._records_needed)
-                await self._adopt_strays()
-                self.ready.set()
-                return
+                if not self.ready.is_set():
+                    await self._archive.catch_up_ledger()
+                    await self._archive.reach(*self.place, self._records_needed)
+                    await self._adopt_strays()
+                    self.ready.set()
+                with suppress(*MISSHAPEN):
+                    mark = Mark.of(self._mark)
+                    await self._archive.reach(*self.place, mark.records)
+                    self._indexed = int(mark.tape.offset)
             await asyncio.sleep(0.5)
 
     async def take(self, batch: list[Entry]) -> None:
@@ -126,7 +136,10 @@ class Partition:
         # Held first, since its deltas may come before the log's acknowledgement.
         transcript = self.memory.known.get(request.id) or self.memory.queue(request.to_json())
         try:
-            transcript.request_offset = await self.append(request)
+            offset = await self.append(request)
+            if request.absent_before is not None and not transcript.deltas:
+                await self._yield_to_first(transcript, request.absent_before)
+            transcript.request_offset = offset
         except BaseException:
             if not transcript.deltas and transcript.request_offset is None:
                 self.memory.lose(transcript, _OVERTAKEN)
@@ -182,7 +195,23 @@ class Partition:
             self.memory.lose(transcript, not_found(response_id).failure)
 
     def release(self) -> None:
-        self.memory.release(self._archive if self.ready.is_set() else None, self.position)
+        self.memory.release(
+            self._archive if self.ready.is_set() else None, self.position, self._indexed
+        )
+        if 0 < self._gap <= self._indexed:
+            # What the archiver no longer holds open, and we have not seen end, ended in the gap.
+            for transcript in list(self.memory.known.values()):
+                is_open = transcript.deltas and not transcript.ending
+                if is_open and transcript.offsets[-1] <= self._gap:
+                    self.memory.lose(transcript, _DELTAS_LOST)
+            self._gap = 0
+
+    async def _yield_to_first(self, transcript: Transcript, absent_before: int) -> None:
+        """Of the submits with one id the first on the log counts, whichever edge sent it."""
+        async with patience():
+            first = await self._unopened.find(transcript.id, absent_before)
+        if first and not transcript.deltas:
+            transcript.adopt(first[1])
 
     def _apply(self, frame: DeltaFrame) -> list[Transcript]:
         touched, held, end = [], self.memory.held, frame["end"]
@@ -230,6 +259,9 @@ class Partition:
 
     def _pass(self, frame: DeltaFrame, *, is_backlog: bool) -> None:
         now, then = time.time(), frame["at"] / 1000
+        if frame["start"] > self.position and not is_backlog:
+            self._gap = frame["start"]
+        self._mark = frame.get("mark", self._mark)
         self.position, self.heard = frame["end"], min(now, then) if is_backlog else now
         if is_backlog:
             self._backlog_position = self.position
@@ -255,6 +287,8 @@ class Partition:
         # It may have been opened meanwhile, and is then in memory or in the index.
         if found is None or found[0] < self.requests or response_id in self.memory.known:
             return self.memory.known.get(response_id)
+        if self._archive.is_erased(response_id):
+            return None
         transcript = self.memory.queue(found[1])
         transcript.request_offset = found[0]
         return transcript

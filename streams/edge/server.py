@@ -24,7 +24,7 @@ from tokentape.streams.edge.link import LinkedWebSocket, http_protocol
 from tokentape.streams.edge.routes import create, service, stored
 from tokentape.streams.edge.routes import socket as websocket
 from tokentape.streams.jobs import api as jobs
-from tokentape.streams.listening import listen
+from tokentape.streams.listening import BACKLOG, listen
 from tokentape.streams.log.base import Log
 from tokentape.streams.tasks import task_group
 
@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 EXTENSIONS: list[Callable[[Edge], None]] = [audit.extend, console.extend, jobs.extend]
 """Each adds its routes and tasks to an edge before it starts."""
 
-_BACKLOG = 4096
 _RESTARTING = Failure(
     status=503, code="edge_restarting", message="This edge is stopping. Resume from the cursor."
 )
@@ -41,19 +40,16 @@ _RESTARTING = Failure(
 
 def bind(settings: EdgeSettings) -> socket.socket:
     """Claim the address, so that a mistake shows before a model has taken minutes to load."""
-    has_keys, where = bool(Keys(settings)), f"{settings.host} port {settings.port}"
-    try:
-        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise OperatorError(f"cannot listen on {where}: {error}") from None
-    # What is checked is the address that is bound, whatever its name suggests.
-    address = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
-    if not has_keys and not is_loopback(address):
-        raise OperatorError(
-            f"{settings.host} can be reached from other machines, so it needs API keys: "
-            "set TOKENTAPE_API_KEYS or --api-keys-file"
-        )
-    return listen(address, settings.port)
+    has_keys = bool(Keys(settings))
+
+    def check(address: str) -> None:
+        if not has_keys and not is_loopback(address):
+            raise OperatorError(
+                f"{settings.host} can be reached from other machines, so it needs API keys: "
+                "set TOKENTAPE_API_KEYS or --api-keys-file"
+            )
+
+    return listen(settings.host, settings.port, check)
 
 
 async def run_edge(log: Log, settings: EdgeSettings, data: Path, listener: socket.socket) -> None:
@@ -132,7 +128,7 @@ def _configuration(edge: Edge) -> uvicorn.Config:
         ws_ping_timeout=4 * max(settings.slow_reader_seconds, 30),
         ws_per_message_deflate=False,  # It costs each connection more memory than all the rest.
         lifespan="off",
-        backlog=_BACKLOG,
+        backlog=BACKLOG,
         timeout_keep_alive=75,  # Longer than load balancers keep theirs.
         timeout_graceful_shutdown=2,
         proxy_headers=False,

@@ -74,6 +74,16 @@ class Transcript:
         first, end = bisect_left(self.offsets, offset), bisect_right(self.offsets, offset)
         return range(counts[first - 1] if first else 0, counts[end - 1] if end else 0)
 
+    def never_had(self, dialect: Dialect, cursor: int) -> bool:
+        """Whether it ended before this cursor. Its own API may number a few events more."""
+        dialects = (dialect,) if dialect == "deltas" else (dialect, self.request["api"])
+        return bool(self.ending) and all(cursor >= len(self.rendered(d).events) for d in dialects)
+
+    def adopt(self, request: Json) -> None:
+        """Of two requests with one id, take the one that the log chose."""
+        self.request = request
+        self.subjects = self._subjects()
+
     def extend(self, first: int | None, deltas: list[Delta], offset: int) -> None:
         held = len(self.deltas)
         if self.ending:
@@ -84,8 +94,7 @@ class Transcript:
             if not (deltas := deltas[held - first :]):  # Its record came first.
                 return
         if not held:
-            self.request = deltas[0][3]["request"]  # Of two with one id, the log chose.
-            self.subjects = self._subjects()
+            self.adopt(deltas[0][3]["request"])
         self.deltas += deltas
         self.offsets += [offset] * len(deltas)
         if deltas[-1][0] == "ended":

@@ -2,6 +2,7 @@
 
 The steps are the events of the Responses API, the most detailed of the three. The others word the
 same steps in their own way, or say nothing for some, so one number is a cursor in all of them.
+An ending that takes several events numbers them on from the last step.
 """
 
 from abc import ABC, abstractmethod
@@ -79,7 +80,8 @@ class Renderer(ABC):
         """The event that makes an SDK raise, when a stream cannot go on after `cursor`."""
 
     @abstractmethod
-    def _begin(self) -> tuple[bytes, bytes]: ...
+    def _begin(self) -> list[bytes]:
+        """What brings the events to two."""
 
     @abstractmethod
     def _piece(self, item: Item, text: str, logprobs: list[Json] | None) -> bytes: ...
@@ -88,7 +90,7 @@ class Renderer(ABC):
     def _word(self, step: Step, item: Item) -> bytes: ...
 
     @abstractmethod
-    def _end(self) -> bytes: ...
+    def _end(self) -> list[bytes]: ...
 
     def feed(self, deltas: Iterable[Delta]) -> None:
         events = self.events
@@ -139,7 +141,7 @@ class Renderer(ABC):
             case "stopped":
                 self.stops[choice] = value
                 self._close(choice, whole=value["reason"] != "length")
-            case "opened" if not self.events:
+            case "opened" if not self.counts:
                 self.request = value["request"]
                 self.usage["input"] = value["prompt_tokens"]
                 self.events += self._begin()
@@ -222,7 +224,7 @@ class Renderer(ABC):
         for call in self._hosted.values():
             self._settle(call, "incomplete")
         self.ending, self.usage = ending, ending["usage"]
-        self.events.append(self._end())
+        self.events += self._end()
 
 
 def note_text(note: Json) -> str:

@@ -3,11 +3,21 @@
 Many clients of it read nothing but `data:` lines, so the cursor is a field of each chunk.
 """
 
+import re
+from collections.abc import Iterable, Iterator
+
 from orjson import dumps
 
 from tokentape.schemas.base import Failure, Json
 from tokentape.streams.edge.errors import error_body, refusal
 from tokentape.streams.edge.render.base import Item, Renderer, Step, literal
+
+_CURSOR = re.compile(rb'"sequence_number":(\d+)}\n')
+
+
+def with_ids(events: Iterable[bytes]) -> Iterator[bytes]:
+    """The chunks with `id:` lines too, without which an EventSource would start over for ever."""
+    return (_CURSOR.sub(rb"\g<0>id: \1\n", event) for event in events)
 
 
 class ChatRenderer(Renderer):
@@ -31,15 +41,14 @@ class ChatRenderer(Renderer):
     def _reasoning_field(self) -> str:
         return str(self.request["echo"].get("reasoning_field", "reasoning"))
 
-    def _begin(self) -> tuple[bytes, bytes]:
-        # One chunk for all choices would trip the clients that only look at `choices[0]`.
-        choices = [[_entry(choice, {"role": "assistant"})] for choice in self._choices]
-        return self._chunks(0, [{"choices": entries} for entries in choices]), b""
+    def _begin(self) -> list[bytes]:
+        first, *others = [_entry(choice, {"role": "assistant"}) for choice in self._choices]
+        return [self._chunk(0, [first]), self._chunk(1, others) if others else b""]
 
     def _piece(self, item: Item, text: str, logprobs: list[Json] | None) -> bytes:
         if logprobs:
             entry = _entry(item.choice, self._delta(item, text), logprobs)
-            return self._chunks(len(self.events), [{"choices": [entry]}])
+            return self._chunk(len(self.events), [entry])
         return item.template % (dumps(text), len(self.events))
 
     def _word(self, step: Step, item: Item) -> bytes:
@@ -52,27 +61,25 @@ class ChatRenderer(Renderer):
         if item.kind != "call_args":
             return b""
         entry["delta"] = {"tool_calls": [{"index": item.call_index, **_call(item)}]}
-        return self._chunks(len(self.events), [{"choices": [entry]}])
+        return self._chunk(len(self.events), [entry])
 
-    def _end(self) -> bytes:
+    def _end(self) -> list[bytes]:
+        number = len(self.events)
         if self.failure:
-            return self.interruption(self.failure, len(self.events))
-        last: list[Json] = [
-            {"choices": [_entry(choice, {}, self._logprobs.get(choice), self.stop_reason(choice))]}
-            for choice in self._choices
+            return [self.interruption(self.failure, number)]
+        # A chunk for each, since some clients only look at `choices[0]`.
+        last = [
+            self._chunk(number + n, [_entry(n, {}, self._logprobs.get(n), self.stop_reason(n))])
+            for n in self._choices
         ]
         if self.request["echo"].get("include_usage"):
-            last.append({"choices": [], "usage": self._usage()})
-        return self._chunks(len(self.events), last) + b"data: [DONE]\n\n"
+            last.append(self._chunk(number + len(last), [], usage=self._usage()))
+        last[-1] += b"data: [DONE]\n\n"
+        return last
 
-    def _chunks(self, number: int, bodies: list[Json]) -> bytes:
-        """One step as chunks. Only the last moves the cursor, so a resume skips none of them."""
-        head = self._head("chat.completion.chunk")
-        return b"".join(
-            b"data: %s\n\n"
-            % dumps({**head, **body, "sequence_number": number - (body is not bodies[-1])})
-            for body in bodies
-        )
+    def _chunk(self, number: int, choices: list[Json], **fields: object) -> bytes:
+        chunk = {**self._head("chat.completion.chunk"), "choices": choices, **fields}
+        return b"data: %s\n\n" % dumps({**chunk, "sequence_number": number})
 
     def _head(self, kind: str) -> Json:
         request = self.request

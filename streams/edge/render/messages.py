@@ -29,8 +29,8 @@ class MessagesRenderer(Renderer):
     def interruption(self, failure: Failure, cursor: int) -> bytes:
         return sse({**error_body(failure, "messages"), "sequence_number": cursor})
 
-    def _begin(self) -> tuple[bytes, bytes]:
-        return self._numbered("message_start", message=self._message()), b""
+    def _begin(self) -> list[bytes]:
+        return [self._numbered("message_start", message=self._message()), b""]
 
     def _piece(self, item: Item, text: str, logprobs: list[Json] | None) -> bytes:
         number = len(self.events)
@@ -46,16 +46,17 @@ class MessagesRenderer(Renderer):
             return self._numbered("content_block_delta", index=index, delta=delta)
         return self._numbered("content_block_stop", index=index) if step == "item_done" else b""
 
-    def _end(self) -> bytes:
+    def _end(self) -> list[bytes]:
         number = len(self.events)
         if self.failure:
-            return b"id: %d\n" % number + self.interruption(self.failure, number)
-        # Only the last of the two moves the cursor, so a resume skips neither.
-        summary = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return sse({**summary, "sequence_number": number - 1}) + self._numbered("message_stop")
+            return [b"id: %d\n" % number + self.interruption(self.failure, number)]
+        return [
+            self._numbered("message_delta", delta=self._stop(), usage=self._usage()),
+            self._numbered("message_stop", ahead=1),
+        ]
 
-    def _numbered(self, kind: str, **fields: object) -> bytes:
-        number = len(self.events)
+    def _numbered(self, kind: str, ahead: int = 0, **fields: object) -> bytes:
+        number = len(self.events) + ahead
         return b"id: %d\n" % number + sse({"type": kind, **fields, "sequence_number": number})
 
     def _message(self) -> Json:

@@ -2,11 +2,16 @@
 
 from collections.abc import Iterable
 
+from tokentape.schemas.base import Json
 from tokentape.schemas.deltas import Delta
 from tokentape.streams.edge.render.responses import ResponsesRenderer, sse
 
 
 class NeutralRenderer(ResponsesRenderer):
+    def __init__(self, request: Json) -> None:
+        super().__init__(request)
+        self.events.clear()  # A queued response has no delta.
+
     def feed(self, deltas: Iterable[Delta]) -> None:
         for kind, choice, index, value in deltas:
             number = len(self.events)

@@ -21,6 +21,11 @@ def sse(event: Json) -> bytes:
 
 
 class ResponsesRenderer(Renderer):
+    def __init__(self, request: Json) -> None:
+        super().__init__(request)
+        if request["background"]:  # It may queue for hours, and its client needs the id now.
+            self.events.append(_numbered(0, "created", {"response": self._response("queued")}))
+
     def reply(self) -> Json:
         return self._response(self._status())
 
@@ -28,13 +33,10 @@ class ResponsesRenderer(Renderer):
         fields = {"response_id": self.request["id"], "sequence_number": cursor}
         return sse({**error_event(failure), **fields})
 
-    def _begin(self) -> tuple[bytes, bytes]:
-        response = self._response("in_progress")
-        created = {**response, "status": "queued"} if response["background"] else response
-        return (
-            _numbered(0, "created", {"response": created}),
-            _numbered(1, "in_progress", {"response": response}),
-        )
+    def _begin(self) -> list[bytes]:
+        fields = {"response": self._response("in_progress")}
+        unsent = list(enumerate(("created", "in_progress")))[len(self.events) :]
+        return [_numbered(number, name, fields) for number, name in unsent]
 
     def _piece(self, item: Item, text: str, logprobs: list[Json] | None) -> bytes:
         number = len(self.events)
@@ -61,19 +63,19 @@ class ResponsesRenderer(Renderer):
                     fields["logprobs"] = item.logprobs
             case "arguments_done":
                 name = f"{_stem(item)}.done"
-                fields |= {"name": item.name, "arguments": item.text}
+                fields |= self._call(item)
             case _:
                 name = _CALL_EVENTS[step]
         return _numbered(len(self.events), name, fields)
 
-    def _end(self) -> bytes:
+    def _end(self) -> list[bytes]:
         response = self.reply()
         fields: Json = {"response": response}
         if response["status"] == "failed" and self.failure:
             fields |= error_body(self.failure)  # Without it the SDK yields this event and goes on.
         # The API has no event for a cancelled response.
         name = "incomplete" if response["status"] == "cancelled" else response["status"]
-        return _numbered(len(self.events), name, fields)
+        return [_numbered(len(self.events), name, fields)]
 
     def _template(self, item: Item) -> bytes:
         kind = f"response.{_stem(item)}.delta"
@@ -95,6 +97,11 @@ class ResponsesRenderer(Renderer):
         address = {"item_id": item_id, "output_index": item.position}
         return {**address, "content_index": 0} if item.kind in _TEXT_EVENTS else address
 
+    def _call(self, item: Item) -> Json:
+        """A function of a namespace gets back the two names that it was declared with."""
+        names = self.request["echo"].get("namespaced", {}).get(item.name, {"name": item.name})
+        return {**names, "arguments": item.text}
+
     def _item(self, item: Item) -> Json:
         shown: Json = {"id": self._address(item)["item_id"], "status": item.status}
         if item.choice:
@@ -104,7 +111,7 @@ class ResponsesRenderer(Renderer):
             if item.kind == "reasoning":
                 return {"type": "reasoning", **shown, "summary": []}
             return {"type": "message", **shown, "role": "assistant"}
-        shown |= {"name": item.name, "arguments": item.text}
+        shown |= self._call(item)
         if item.label is None:
             return {"type": "function_call", **shown, "call_id": item.call_id}
         shown["server_label"] = item.label
@@ -120,7 +127,7 @@ class ResponsesRenderer(Renderer):
 
     def _status(self) -> str:
         if self.ending is None:
-            return "in_progress" if self.events else "queued"
+            return "in_progress" if self.counts else "queued"
         if self.ending["status"] == "completed" and any(map(self.has_cut_call, self.stops)):
             return "incomplete"
         return self.ending["status"]

@@ -14,7 +14,7 @@ from tokentape.streams.edge.bodies import JsonResponse, read_json
 from tokentape.streams.edge.context import edge_of
 from tokentape.streams.edge.errors import refusal
 from tokentape.streams.edge.event_stream import EventStream
-from tokentape.streams.edge.intake import accept, check_same_request, fingerprint
+from tokentape.streams.edge.intake import accept
 from tokentape.streams.edge.link import http_chunk, link_of
 from tokentape.streams.edge.listeners import Follower, wait_for
 
@@ -27,8 +27,6 @@ async def create(api: Api, request: Request) -> Response:
     if not transcript.request["background"]:
         # Only the worker can tell whether the prompt fits, and a refusal belongs in the status.
         await wait_for(transcript, link, until_ended=not streams)
-        if key is not None:  # Another edge may have logged its request first.
-            check_same_request(transcript, fingerprint(api, body))
         if transcript.refusal:
             raise refusal(transcript.refusal)
     if streams:

@@ -14,10 +14,11 @@ from tokentape.schemas.requests import Api
 from tokentape.streams.edge.access import caller
 from tokentape.streams.edge.bodies import JsonResponse
 from tokentape.streams.edge.context import edge_of
-from tokentape.streams.edge.errors import not_found
+from tokentape.streams.edge.errors import not_found, refusal
 from tokentape.streams.edge.event_stream import EventStream
 from tokentape.streams.edge.link import http_chunk, link_of
-from tokentape.streams.edge.listeners import Follower, wait_for
+from tokentape.streams.edge.listeners import PAST_THE_END, Follower, wait_for
+from tokentape.streams.edge.render.chat import with_ids
 from tokentape.streams.edge.transcript import Transcript
 from tokentape.streams.edge.translate.history import input_items
 
@@ -47,6 +48,8 @@ async def retrieve(api: Api, request: Request) -> Response:
     renderer = transcript.rendered(api)
     if not asked.stream:
         reply: Response = JsonResponse(renderer.reply())
+    elif transcript.never_had(api, asked.starting_after):
+        raise refusal(PAST_THE_END)
     elif transcript.ending and asked.starting_after >= len(renderer.events) - 1:
         reply = Response(status_code=204)  # The one answer at which EventSource stops.
     else:
@@ -55,7 +58,7 @@ async def retrieve(api: Api, request: Request) -> Response:
             transcript,
             link,
             api,
-            http_chunk,
+            (lambda events: http_chunk(with_ids(events))) if api == "chat" else http_chunk,
             after=asked.starting_after,
             snapshot=asked.snapshot,
             caught_up=asked.caught_up,

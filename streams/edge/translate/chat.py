@@ -14,8 +14,8 @@ from tokentape.streams.edge.translate.draft import (
 
 
 def from_chat(sent: ChatRequest) -> Draft:
-    if sent.functions:
-        raise Refusal("`functions` is not supported: use `tools`.", param="functions")
+    if sent.top_logprobs and not sent.logprobs:
+        raise Refusal("top_logprobs needs `logprobs: true`.", param="top_logprobs")
     wanted = sent.response_format
     chat = Chat(
         messages=[_message(message, number) for number, message in enumerate(sent.messages)],
@@ -42,7 +42,7 @@ def _message(sent: ChatMessage, number: int) -> Message:
         raise Refusal(f"{param}: a {sent.role} message needs content.", param=param)
     return Message(
         role=sent.role,
-        content=None if sent.content is None else text_of(sent.content),
+        content=sent.refusal if sent.content is None else text_of(sent.content),
         reasoning=sent.reasoning or sent.reasoning_content,
         tool_calls=[
             ToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments or "{}")

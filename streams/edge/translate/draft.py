@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokentape.schemas.api.common import Function, Generation, JsonSchema, Part
+from tokentape.schemas.api.common import MAX_TOOLS, Function, Generation, JsonSchema, Part
 from tokentape.schemas.base import Json, Refusal
 from tokentape.schemas.chat import Chat, Sampling
 from tokentape.schemas.requests import Api, Submit
@@ -40,6 +40,13 @@ class Draft:
     @property
     def mcp(self) -> list[Json]:
         return list(self.echo.get("mcp", ()))
+
+    def check_generates(self) -> None:
+        """Refuse what may be counted, but not answered."""
+        last = self.chat.messages[-1]
+        if self.api == "messages" and last.role == "assistant" and last.content:
+            message = "messages: the last is the assistant's, and a reply cannot continue it."
+            raise Refusal(message, code="unsupported_prefill", param="messages")
 
     @property
     def affinity(self) -> tuple[str, ...]:
@@ -105,6 +112,8 @@ def tools_of(functions: Iterable[Function], choice: str | Json, *, has_mcp: bool
         function.model_dump(include=set(Function.model_fields), exclude_none=True)
         for function in functions
     ]
+    if len(declared) > MAX_TOOLS:
+        raise Refusal(f"tools: there may be at most {MAX_TOOLS}.", param="tools")
     names = Counter(function["name"] for function in declared)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise Refusal(f"Two tools are named {repeated[0]!r}.", param="tools")
@@ -118,6 +127,9 @@ def tools_of(functions: Iterable[Function], choice: str | Json, *, has_mcp: bool
 
     mode: object = choice
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        if has_mcp:  # The runners' tools are added later, and would escape the list.
+            message = "tool_choice cannot list tools beside `mcp` tools: use their allowed_tools."
+            raise Refusal(message, param="tool_choice")
         allowed = choice.get("allowed_tools", choice)
         if not isinstance(allowed, dict) or not isinstance(allowed.get("tools"), list):
             raise Refusal("tool_choice needs a list of allowed tools.", param="tool_choice")
@@ -135,8 +147,15 @@ def tools_of(functions: Iterable[Function], choice: str | Json, *, has_mcp: bool
     return {"tools": tools, "tool_choice": mode}
 
 
+def qualified(namespace: str | None, name: str) -> str:
+    """What the model calls a function of a namespace. Not every format can write a dot."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 def _name_in(reference: object) -> str:
     match reference:
+        case {"namespace": str(namespace), "name": str(name)}:
+            return qualified(namespace, name)
         case {"function": {"name": str(name)}} | {"name": str(name)}:
             return name
     raise Refusal("tool_choice must name a function.", param="tool_choice")

@@ -1,9 +1,9 @@
 """From the Responses API."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tokentape.schemas.api.common import JsonSchema
+from tokentape.schemas.api.common import Function, JsonSchema
 from tokentape.schemas.api.responses import (
     CallItem,
     CallOutputItem,
@@ -12,14 +12,17 @@ from tokentape.schemas.api.responses import (
     McpCallItem,
     McpTool,
     MessageItem,
+    Namespace,
     ReasoningItem,
     ResponsesRequest,
+    Tool,
 )
 from tokentape.schemas.base import Refusal
 from tokentape.schemas.chat import Chat, Message, ToolCall
 from tokentape.streams.edge.translate.draft import (
     Draft,
     format_of,
+    qualified,
     reasoning_of,
     sampling_of,
     text_of,
@@ -28,8 +31,6 @@ from tokentape.streams.edge.translate.draft import (
 
 
 def from_responses(sent: ResponsesRequest, history: Sequence[Message]) -> Draft:
-    if sent.prompt:
-        raise Refusal("Stored prompts are not supported: send `instructions`.", param="prompt")
     if sent.background and not sent.store:
         raise Refusal("A background response must be stored.", param="store")
     messages = [Message(role="system", content=sent.instructions)] if sent.instructions else []
@@ -38,7 +39,6 @@ def from_responses(sent: ResponsesRequest, history: Sequence[Message]) -> Draft:
         raise Refusal("input: there is nothing to respond to.", param="input")
     _check_outputs(messages)
     mcp = [tool.model_dump(exclude_none=True) for tool in sent.tools if isinstance(tool, McpTool)]
-    functions = (tool for tool in sent.tools if isinstance(tool, FunctionTool))
     kind = sent.text.format.get("type")
     schema = JsonSchema.model_validate(sent.text.format) if kind == "json_schema" else None
     wants_logprobs = sent.top_logprobs or "message.output_text.logprobs" in sent.include
@@ -52,7 +52,7 @@ def from_responses(sent: ResponsesRequest, history: Sequence[Message]) -> Draft:
         ),
         parallel_tool_calls=sent.parallel_tool_calls,
         response_format=format_of(kind, schema),
-        **tools_of(functions, sent.tool_choice, has_mcp=bool(mcp)),
+        **tools_of(_functions(sent.tools), sent.tool_choice, has_mcp=bool(mcp)),
         **reasoning_of(sent, sent.reasoning.effort),
     )
     echo = {
@@ -60,9 +60,28 @@ def from_responses(sent: ResponsesRequest, history: Sequence[Message]) -> Draft:
         "previous_response_id": sent.previous_response_id,
         "metadata": sent.metadata,
         "mcp": mcp,
+        "namespaced": {
+            qualified(group.name, tool.name): {"namespace": group.name, "name": tool.name}
+            for group in sent.tools
+            if isinstance(group, Namespace)
+            for tool in group.tools
+        },
     }
     used = {name: value for name, value in echo.items() if value}
     return Draft("responses", sent, chat, used, sent.background)
+
+
+def _functions(tools: list[Tool]) -> Iterator[Function]:
+    for tool in tools:
+        if isinstance(tool, FunctionTool):
+            yield tool
+        elif isinstance(tool, Namespace):
+            for position, member in enumerate(tool.tools):
+                # Said once: a namespace may be described at length, and have many functions.
+                texts = (None if position else tool.description, member.description)
+                description = "\n\n".join(filter(None, texts)) or None
+                name = qualified(tool.name, member.name)
+                yield member.model_copy(update={"name": name, "description": description})
 
 
 @dataclass(slots=True)
@@ -76,7 +95,7 @@ class _AssistantTurn:
     """Of hosted calls, which carry their own."""
 
     def messages(self) -> list[Message]:
-        if not (self.reasoning or self.content or self.calls):
+        if not (any(self.reasoning) or self.content or self.calls):
             return []
         said = Message(
             role="assistant",
@@ -107,8 +126,8 @@ def messages_of(items: Iterable[InputItem]) -> list[Message]:
             case ReasoningItem():
                 turn.reasoning.append(text_of(item.content or item.summary))
             case CallItem():
-                arguments = item.arguments or "{}"
-                turn.calls.append(ToolCall(id=item.call_id, name=item.name, arguments=arguments))
+                name, arguments = qualified(item.namespace, item.name), item.arguments or "{}"
+                turn.calls.append(ToolCall(id=item.call_id, name=name, arguments=arguments))
             case McpCallItem():
                 turn.calls.append(ToolCall(id=item.id, name=item.name, arguments=item.arguments))
                 turn.results.append(_result(item.id, item.name, _outcome(item)))

@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+from pydantic import ValidationError
 
 from tests.streams.edge.wire import (
     FUNCTION,
@@ -19,6 +20,9 @@ from tests.streams.edge.wire import (
 )
 from tests.support.scripted import STALL, say
 from tests.support.service import service
+from tokentape.schemas.api.chat import ChatRequest
+from tokentape.schemas.api.messages import MessagesRequest
+from tokentape.schemas.api.responses import ResponsesRequest
 from tokentape.schemas.base import Refusal
 from tokentape.schemas.codec import encode
 from tokentape.streams.edge.bodies import MAX_BODY_BYTES
@@ -35,10 +39,11 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (b"[]", 400, "must be a JSON object"),
         ('{"input": "é"}'.encode("latin-1"), 400, "not valid JSON"),
         (b'{"a":' * 65 + b"1" + b"}" * 65, 400, "nested more than 64"),
+        (rb'{"input": "\ud83d"}', 400, "surrogate"),
         (b"[" * 100_000, 400, "not valid JSON"),
         (b" " * (MAX_BODY_BYTES + 1), 413, "limit of 4 MiB"),
     ],
-    ids=["cut", "array", "latin-1", "deep", "very deep", "large"],
+    ids=["cut", "array", "latin-1", "deep", "surrogate", "very deep", "large"],
 )
 def test_a_bad_body(http, api, content, status, cause):
     reply = http.post(PATHS[api], content=content)
@@ -68,10 +73,23 @@ def test_a_byte_order_mark_nulls_and_unknown_fields_do_no_harm(http):
         ("chat", {"tools": TOOLS["chat"] * 513}, "at most 512"),
         ("chat", {"tools": TOOLS["chat"] * 2}, "Two tools are named 'weather'"),
         ("chat", {"tools": [], "tool_choice": "required"}, "there are no tools"),
-        ("chat", {"functions": [FUNCTION]}, "use `tools`"),
+        ("chat", {"functions": [FUNCTION]}, "Use `tools`"),
+        ("chat", {"top_logprobs": 2}, "needs `logprobs: true`"),
+        ("chat", {"modalities": ["text", "audio"]}, "modalities[1]"),
+        ("chat", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "Use `t"),
         ("chat", {"response_format": {"type": "json_schema"}}, "with a schema"),
         ("responses", {"tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "cannot search"),
+        ("responses", {"tools": [{"type": "custom"}]}, "the type 'custom' is not supported"),
+        ("responses", {"input": [{"type": "mcp_approval_response"}]}, "/v1/parked_calls/"),
+        (
+            "responses",
+            {
+                "tools": [{"type": "mcp", "server_label": "shop"}],
+                "tool_choice": {"type": "allowed_tools", "tools": []},
+            },
+            "use their allowed_tools",
+        ),
         ("responses", {"background": True, "store": False}, "must be stored"),
         ("responses", {"input": []}, "nothing to respond to"),
         (
@@ -81,12 +99,39 @@ def test_a_byte_order_mark_nulls_and_unknown_fields_do_no_harm(http):
         ),
         ("messages", {"messages": user([{"type": "image", "source": {}}])}, "'image'"),
         ("messages", {"tool_choice": {"type": "tool"}}, "must name a function"),
+        ("messages", {"messages": user([])}, "nothing to respond to"),
+        ("messages", {"messages": [{"role": "assistant", "content": "{"}]}, "cannot continue"),
+        (
+            "messages",
+            {"messages": user([{"type": "tool_use", "id": "c", "name": "f"}])},
+            "tool_use block cannot have the role user",
+        ),
     ],
 )
 def test_a_bad_request_names_its_cause(http, api, fields, cause):
     reply = http.post(PATHS[api], json=body(api, **fields))
     assert reply.status_code == 400
     assert cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [(ResponsesRequest, name) for name in ("input", "tools", "include", "stop", "metadata")]
+    + [(ChatRequest, name) for name in ("messages", "tools", "modalities", "logit_bias")]
+    + [(MessagesRequest, name) for name in ("messages", "system", "tools", "stop_sequences")],
+)
+def test_validation_stops_at_the_first_bad_element(model, name):
+    is_mapping = name in ("metadata", "logit_bias")
+    with pytest.raises(ValidationError) as raised:
+        model.model_validate({name: {"1": [], "2": []} if is_mapping else [1, 2]})
+    assert [fault["loc"][0] for fault in raised.value.errors()].count(name) == 1
+
+
+def test_references_cannot_multiply_a_request(http):
+    [item] = create(http, say(f"<|{'w' * 100_000}|>"))["output"]
+    references = 50 * [{"type": "item_reference", "id": item["id"]}]
+    reply = http.post("/v1/responses", json=body("responses", references))
+    assert error_of(reply) == (413, "request_too_large")
 
 
 def test_unknown_routes_and_methods_answer_in_json(http):
@@ -138,7 +183,8 @@ FULL = {
             {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "c", "output": "1"},
         ],
-        "tool_choice": {"type": "function", "name": "weather"},
+        "tools": [{"type": "namespace", "name": "met", "tools": TOOLS["responses"]}],
+        "tool_choice": {"type": "function", "namespace": "met", "name": "weather"},
         "text": {"format": {"type": "json_schema", "schema": {}}},
         "conversation": {"id": "c"},
         "seed": -1,

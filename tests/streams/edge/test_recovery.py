@@ -25,6 +25,7 @@ from tokentape.streams.edge.transcript import Transcript
 from tokentape.streams.edge.translate import translate
 from tokentape.streams.log.base import LogUnavailable
 from tokentape.streams.log.connect import open_log
+from tokentape.streams.processor import archiver
 
 HALTING = say("So far" + STALL + " so good")
 DELTA = "response.output_text.delta"
@@ -262,15 +263,79 @@ async def test_while_the_log_is_away_new_requests_get_a_503(spine, tmp_path, mon
         assert text_of(await client.create("Again")) == "You said: Again"
 
 
+async def leaves_memory(*ids):
+    async def are_gone():
+        await asyncio.sleep(0.3)
+        return not any(type(each) is Transcript and each.id in ids for each in gc.get_objects())
+
+    await eventually(are_gone)
+
+
 async def test_finished_responses_leave_memory(spine, tmp_path):
     async with edge(spine, tmp_path) as client:
         await client.serving()
-        ids = {(await client.create(LOOP, store=store))["id"] for store in (True, False)}
+        await leaves_memory(*[(await client.create(LOOP, store=s))["id"] for s in (True, False)])
 
-        async def are_gone():
-            return not any(type(each) is Transcript and each.id in ids for each in gc.get_objects())
 
-        await eventually(are_gone)
+async def test_a_response_whose_record_never_comes_leaves_memory(spine, tmp_path, monkeypatch):
+    monkeypatch.setattr(archiver, "split", lambda record, data: ())
+    async with edge(spine, tmp_path) as client:
+        await client.serving()
+        await leaves_memory((await client.create(LOOP))["id"])
+
+
+async def test_a_response_that_ended_in_expired_deltas_is_found_again(
+    spine, engine, tmp_path, monkeypatch
+):
+    take, has_expired = partition.Partition.take, False
+
+    async def take_unless_expired(self, batch):
+        if not has_expired:
+            await take(self, batch)
+
+    monkeypatch.setattr(partition.Partition, "take", take_unless_expired)
+    async with edge(spine, tmp_path, max_in_flight=1) as client:
+        await client.serving()
+        async with halting(client) as reply:
+            lines = reply.aiter_lines()
+            wanted = (await read_events(lines, DELTA))[0]["response"]["id"]
+            has_expired = True
+            engine.release()
+            await client.archived(wanted)
+            has_expired = False
+            assert (await read_events(lines))[-1]["code"] == "deltas_lost"
+        assert text_of((await client.get(f"/v1/responses/{wanted}")).json()) == "So far so good"
+        await client.create("There is room again.")
+
+
+async def test_with_no_worker_a_background_response_is_created_once(
+    local, embedded, engine, tmp_path
+):
+    await register(local, MODEL, 2)
+    asked = {"background": True, "headers": {"idempotency-key": "once"}}
+    async with edge(local, tmp_path / "a") as a, edge(local, tmp_path / "b") as b:
+        replies = await asyncio.gather(
+            *(each.ask(text, **asked) for text in ("Hello", "Other") for each in (a, b, a, b))
+        )
+        statuses = [reply.status_code for reply in replies]
+        assert statuses in ([200] * 4 + [409] * 4, [409] * 4 + [200] * 4)
+        queued = replies[statuses.index(200)].json()
+        early = []
+        for client in (a, b):
+            async with client.stream("GET", f"/v1/responses/{queued['id']}?stream=true") as reply:
+                early += await read_events(reply.aiter_lines(), "response.created")
+
+        deleted = f"/v1/responses/{(await a.create('Never', background=True))['id']}"
+        assert (await a.delete(deleted)).json()["deleted"]
+        assert error_of(await a.get(deleted)) == (404, "not_found")
+
+        async with worker(local, embedded, engine), processor(local):
+            await a.archived(queued["id"])
+            async with edge(local, tmp_path / "c") as c:
+                events = await c.replay(queued["id"])
+            assert await a.replay(queued["id"]) == events
+    assert early == [events[0], events[0]]
+    assert (events[0]["response"], events[1]["type"]) == (queued, "response.in_progress")
 
 
 async def test_a_tool_loop_is_one_stream_across_edges(spine, tmp_path, monkeypatch):

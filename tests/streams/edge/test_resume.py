@@ -39,13 +39,33 @@ def id_of(event):
 @pytest.mark.parametrize("api", PATHS)
 def test_a_stream_resumes_from_every_cursor_in_its_own_api(http, api):
     sent = body(api, stream=True, stream_options={"include_usage": True})
-    events = events_in(http.post(PATHS[api], json=sent))
+    events = events_in(http.post(PATHS[api], json=sent | ({"n": 3} if api == "chat" else {})))
+    numbers = [event["sequence_number"] for event in events]
+    assert numbers == sorted(set(numbers))
     for cursor in range(-1, events[-1]["sequence_number"]):
         rest = replay(http, id_of(events[0]), api=api, starting_after=cursor)
-        later = [event for event in events if event["sequence_number"] > cursor]
-        # The other two APIs end with two events, and only the second moves the cursor.
-        is_at_ending = api != "responses" and cursor == events[-2]["sequence_number"]
-        assert rest == (events[-2:] if is_at_ending else later)
+        assert rest == [event for event in events if event["sequence_number"] > cursor]
+    for path in {PATHS[api], PATHS["responses"]}:
+        url = f"{path}/{id_of(events[0])}?stream=true&starting_after="
+        assert http.get(f"{url}{numbers[-1]}").status_code == 204
+        assert error_of(http.get(f"{url}{numbers[-1] + 1}")) == (400, "invalid_cursor")
+
+
+def test_a_cursor_that_a_response_never_reaches_is_an_error(server, http):
+    response_id = create(http, say(STALL), background=True)["id"]
+    url = f"/v1/responses/{response_id}?stream=true&starting_after="
+    for cursor in (-2, 2**64, "1.5"):
+        assert http.get(f"{url}{cursor}").json()["error"]["param"] == "starting_after"
+    with websocket(server.url) as ws:
+        ws.send("subscribe", response_id=response_id, starting_after=2**64 - 1)
+        assert next(ws)["param"] == "starting_after"
+        ws.send("subscribe", all=True, cursor=f"{response_id[5:16]}.{'9' * 19}.z.0")
+        assert next(ws)["param"] == "cursor"
+        with http.stream("GET", f"{url}999") as early:
+            http.post(f"/v1/responses/{response_id}/cancel")
+            assert [event["code"] for event in events_of(early.iter_lines())] == ["invalid_cursor"]
+        ws.send("subscribe", response_id=response_id, starting_after=999)
+        assert next(ws)["code"] == "invalid_cursor"
 
 
 @pytest.mark.parametrize("api", ["chat", "messages"])
@@ -57,18 +77,19 @@ def test_a_cursor_from_another_api_means_the_same_in_responses(http, api):
 
     text = "One two three four five six."
     events = events_in(http.post(PATHS[api], json=body(api, say(text), stream=True)))
-    for count, event in enumerate(events[:-1], 1):
+    for count, event in enumerate(events[: -2 if api == "messages" else -1], 1):
         rest = replay(http, id_of(events[0]), starting_after=event["sequence_number"])
         later = [each["delta"] for each in rest if each["type"] == "response.output_text.delta"]
         assert "".join([*map(piece, events[:count]), *later]) == text
 
 
-def test_event_source_resumes_by_last_event_id_and_then_stops(http):
-    path = f"/v1/responses/{create(http)['id']}?stream=true&starting_after=1"
+@pytest.mark.parametrize("api", PATHS)
+def test_event_source_resumes_by_last_event_id_and_then_stops(http, api):
+    path = f"{PATHS[api]}/{create(http, api=api)['id']}?stream=true&starting_after=1"
     whole = http.get(path)
     ids = [line[4:] for line in whole.text.split("\n") if line.startswith("id: ")]
     assert ids == [str(event["sequence_number"]) for event in events_in(whole)]
-    assert events_in(http.get(path, headers={"last-event-id": "9"})) == events_in(whole)[8:]
+    assert events_in(http.get(path, headers={"last-event-id": ids[7]})) == events_in(whole)[8:]
     assert http.get(path, headers={"last-event-id": ids[-1]}).status_code == 204
     assert error_of(http.get(path, headers={"last-event-id": "soon"})) == (400, "invalid_request")
 
