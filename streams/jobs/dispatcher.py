@@ -1,6 +1,6 @@
 """Which runner gets a call, and which job gets a runner that has room again."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,7 +26,10 @@ class Dispatcher:
         self._load: Counter[str] = Counter()
         self._held: dict[str, list[str]] = {}
         """By job, the runners of its calls."""
-        self._queues: dict[Need, dict[str, None]] = {}
+        self._queues: defaultdict[Need, dict[str, str | None]] = defaultdict(dict)
+        """Jobs that wait for a runner, oldest first, with their batch."""
+        self.queued: Counter[str | None] = Counter()
+        """How many those are, by batch."""
 
     def find_runner(self, job: Job, call: Call) -> str | None:
         """If there is none, the job will come out of `unblocked` once there is."""
@@ -34,7 +37,9 @@ class Dispatcher:
         need = Need(bool(request.batch), request.tenant, request.hosted[call.tool], call.tool)
         if runner := self._least_busy(need):
             return runner.id
-        self._queues.setdefault(need, {})[job.id] = None
+        if job.id not in self._queues[need]:
+            self._queues[need][job.id] = request.batch
+            self.queued[request.batch] += 1
         return None
 
     def account(self, job: Job, pending: Request | None = None) -> None:
@@ -56,14 +61,21 @@ class Dispatcher:
             queue = self._queues[need]
             while queue and self._least_busy(need):
                 job_id = next(iter(queue))
-                del queue[job_id]
+                self._dequeue(queue, job_id)
                 yield job_id
             if not queue:
                 del self._queues[need]
 
     def forget(self, job: Job) -> None:
         for queue in self._queues.values():
-            queue.pop(job.id, None)
+            if job.id in queue:
+                self._dequeue(queue, job.id)
+
+    def _dequeue(self, queue: dict[str, str | None], job_id: str) -> None:
+        batch = queue.pop(job_id)
+        self.queued[batch] -= 1
+        if not self.queued[batch]:
+            del self.queued[batch]
 
     def _least_busy(self, need: Need) -> Runner | None:
         able = (

@@ -52,8 +52,8 @@ class JobFold:
         self._board, self._topics = board, topics
         self._place = Place(topics.key, partition)
         self._tracker = Tracker(board.log, topics.deltas, partition)
-        self._window = Window(board, self._tracker, self._place, window)
         self._dispatcher = Dispatcher(board)
+        self._window = Window(board, self._tracker, self._dispatcher, self._place, window)
         self._due: dict[str, None] = {}
         """Jobs to look at, in order."""
         self._pending: dict[str, Step] = {}
@@ -185,8 +185,7 @@ class JobFold:
         await self._board.write(facts, self._settled_facts() if is_sweep else ())
 
     def _is_late(self, job: Job) -> bool:
-        rules = job.request.rules
-        return rules is not None and self._tracker.at - job.started_at > rules.max_seconds * 1000
+        return self._tracker.at > job.deadline
 
     def _halt_reason(self, job: Job) -> str | None:
         return self._window.halt_reason(job.request.batch) if job.request.batch else None

@@ -1,5 +1,6 @@
 """One response that the job runner looks after, as a pure fold of its deltas."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class Job:
     id: str
     request: Submit = field(init=False)
     """The current turn's."""
-    started_at: int = 0
+    deadline: float = math.inf
     deltas: list[Delta] = field(default_factory=list)
     turn_start: int = 0
     """The number of the current turn's first delta."""
@@ -94,7 +95,8 @@ class Job:
     def _open(self, opening: Opening) -> None:
         self.request = Submit.model_validate(opening["request"])
         if not self.deltas:
-            self.started_at = opening["at"]
+            if rules := self.request.rules:
+                self.deadline = opening["at"] + rules.max_seconds * 1000
             self.token_limit = self.request.chat.sampling.max_tokens
         self.turn_start = len(self.deltas)
         self.earlier_calls += len(self.calls)

@@ -14,6 +14,7 @@ from tokentape.streams.clock import now_ms
 from tokentape.streams.edge.errors import failure_of
 from tokentape.streams.jobs.batch_lines import failed_row, row_of, submit_of
 from tokentape.streams.jobs.board import RESULTS, Board, send_all
+from tokentape.streams.jobs.dispatcher import Dispatcher
 from tokentape.streams.jobs.files import FileGone
 from tokentape.streams.jobs.job import Job
 from tokentape.streams.jobs.plan import read_plan
@@ -30,8 +31,11 @@ TOO_LARGE = Failure(status=413, code="result_too_large", message="Its result is 
 
 
 class Window:
-    def __init__(self, board: Board, tracker: Tracker, place: Place, size: int) -> None:
-        self._board, self._tracker, self._place, self._size = board, tracker, place, size
+    def __init__(
+        self, board: Board, tracker: Tracker, dispatcher: Dispatcher, place: Place, size: int
+    ) -> None:
+        self._board, self._tracker, self._dispatcher = board, tracker, dispatcher
+        self._place, self._size = place, size
         self._runs: defaultdict[str, ShareRun] = defaultdict(ShareRun)
         self._active: dict[str, tuple[Batch, Share]] = {}
         self._unwritten: list[tuple[bytes, bytes]] = []
@@ -83,11 +87,10 @@ class Window:
     async def fill(self) -> list[Submit]:
         """The turns that now have room. Batches take turns, and lines under way go first."""
         submits: list[Submit] = []
-        able = [batch for batch, _ in self._active.values() if self._may_go_on(batch)]
-        room = self._size - sum(self._runs[batch.id].in_window for batch in able)
+        able, room = self._room()
         # Lines that are refused take no room, so only this bounds their rows.
         for _ in range(self._size):
-            able = [batch for batch in able if self._has_more(self._runs[batch.id])]
+            able = [batch for batch in able if self._has_more(batch)]
             if not able or len(submits) >= room:
                 break
             batch = min(able, key=lambda batch: self._runs[batch.id].in_window)
@@ -98,10 +101,8 @@ class Window:
 
     @property
     def has_room(self) -> bool:
-        runs = [
-            self._runs[batch.id] for batch, _ in self._active.values() if self._may_go_on(batch)
-        ]
-        return sum(run.in_window for run in runs) < self._size and any(map(self._has_more, runs))
+        able, room = self._room()
+        return room > 0 and any(map(self._has_more, able))
 
     def rewind(self) -> None:
         for run in self._runs.values():
@@ -148,9 +149,18 @@ class Window:
         is_over = batch.id in self._board.halts or batch.id in self._board.finishes
         return not is_over and not self._is_blind_to(batch)
 
-    def _has_more(self, run: ShareRun) -> bool:
-        waiting = len(run.open) - len(run.generating)
-        return bool(run.returning) or (not run.is_read and waiting < OPEN_LINES)
+    def _room(self) -> tuple[list[Batch], int]:
+        able = [batch for batch, _ in self._active.values() if self._may_go_on(batch)]
+        return able, self._size - sum(self._runs[batch.id].in_window for batch in able)
+
+    def _has_more(self, batch: Batch) -> bool:
+        run = self._runs[batch.id]
+        # If the runners are behind, more lines would only lengthen their queue and cool the cache.
+        is_backed_up = (
+            self._dispatcher.queued[batch.id] >= self._size
+            or len(run.open) - len(run.generating) >= OPEN_LINES
+        )
+        return bool(run.returning) or not (run.is_read or is_backed_up)
 
     async def _next(self, batch: Batch) -> Submit | None:
         run = self._runs[batch.id]

@@ -39,12 +39,25 @@ from tokentape.streams.launch import run_all
 from tokentape.streams.log.connect import open_log
 
 CHAT = "/v1/chat/completions"
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 
 
-def run_batch(url, content, endpoint="/v1/responses"):
+def clocks():
+    return time.perf_counter(), time.process_time()
+
+
+def rates(tokens, started):
+    """A second of wall time, and a second of this process's CPU time."""
+    return [tokens / (now - then) for now, then in zip(clocks(), started, strict=True)]
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+
+
+def run_batch(client, content, endpoint="/v1/responses"):
     """From the upload to the last byte of the output. Returns the batch and the seconds."""
-    client, started = openai.OpenAI(base_url=f"{url}/v1", api_key="none"), time.perf_counter()
+    started = time.perf_counter()
     batch = start_batch(client, content, endpoint)
     while batch.status not in FINISHED:
         time.sleep(POLL_SECONDS)
@@ -58,7 +71,7 @@ def run_batch(url, content, endpoint="/v1/responses"):
 
 async def straight(engine, bodies):
     """Tokens a second with no log, parser or server: render, add everything, step."""
-    started, tokens, unfinished = time.perf_counter(), 0, len(bodies)
+    started, tokens, unfinished = clocks(), 0, len(bodies)
     for key, body in enumerate(bodies):
         chat = translate("chat", body).chat
         plan = engine.plan(chat, engine.render(chat))
@@ -69,7 +82,7 @@ async def straight(engine, bodies):
             if progress.end:
                 tokens += progress.end.stop_token is not None
                 unfinished -= 1
-    return tokens / (time.perf_counter() - started)
+    return rates(tokens, started)
 
 
 class Lent:
@@ -96,9 +109,12 @@ async def batched(engine, bodies, kafka):
             serving = tasks.create_task(roles)
             while not await asyncio.to_thread(serves, url, engine.card.name):
                 await asyncio.sleep(0.1)
-            batch, seconds = await asyncio.to_thread(run_batch, url, jsonl(lines), CHAT)
+            client = client_of(url)
+            started = clocks()
+            batch, _ = await asyncio.to_thread(run_batch, client, jsonl(lines), CHAT)
+            measured = rates(batch.usage.output_tokens, started)
             serving.cancel()
-    return batch.usage.output_tokens / seconds
+    return measured
 
 
 def beside_the_engine(options):
@@ -120,10 +136,12 @@ def beside_the_engine(options):
                 "engine": straight(engine, same),
                 "batch": batched(engine, same, options.kafka),
             }
-            rates = {name: await sides[name] for name in sorted(sides, reverse=turn % 2 == 1)}
-            ratios.append(rates["batch"] / rates["engine"])
-            print(f"engine {rates['engine']:.1f}, batch {rates['batch']:.1f} tokens/s", flush=True)
-        print(f"batch / engine: {statistics.median(ratios):.1%} (median of {len(ratios)})")
+            got = {name: await sides[name] for name in sorted(sides, reverse=turn % 2 == 1)}
+            ratios.append([a / b for a, b in zip(got["batch"], got["engine"], strict=True)])
+            for name, (wall, cpu) in got.items():
+                print(f"{name}: {wall:.1f} tokens/s, {cpu:.1f} per CPU second", flush=True)
+        wall, cpu = map(statistics.median, zip(*ratios, strict=True))
+        print(f"batch / engine: {wall:.1%}, and {cpu:.1%} by CPU time (medians of {len(ratios)})")
         await engine.close()
 
     uvloop.run(measure())
@@ -153,7 +171,7 @@ def at_scale(options):
             edge = serving(cluster)
             process = psutil.Process(edge.process.pid)
             before = sum(process.cpu_times()[:2])
-            _, seconds = run_batch(edge.url, content)
+            _, seconds = run_batch(client_of(edge.url), content)
             print(
                 f"{count:,} lines ({len(content) / 1e6:.0f} MB): {seconds:.1f} s, "
                 f"{sum(process.cpu_times()[:2]) - before:.1f} s of CPU, "
@@ -168,8 +186,8 @@ def tool_loops(options):
         edge = serving(cluster)
         with open_shop(edge.url, folder) as shop:
             shop.start("--concurrency", "64")
-            batch, seconds = run_batch(edge.url, jsonl(agent_lines(count)))
-            client = openai.OpenAI(base_url=f"{edge.url}/v1", api_key="none")
+            client = client_of(edge.url)
+            batch, seconds = run_batch(client, jsonl(agent_lines(count)))
             check_agent_batch(client, batch, shop, count)
     print(f"{count:,} loops of 3 turns and 3 calls: {seconds:.1f} s, {count / seconds:.0f} loops/s")
 

@@ -207,6 +207,22 @@ def test_the_window_is_bounded_ordered_by_prefix_and_behind_live_requests(tmp_pa
         assert sum(a != b for a, b in pairwise(starts)) == 3
 
 
+def test_a_batch_waits_for_its_runners_rather_than_run_ahead(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENTAPE_BATCH_WINDOW", "4")
+    with service(LogSettings(data=tmp_path)) as server, open_shop(server.url, tmp_path) as shop:
+        shop.start("--concurrency", "2")
+        client, tools = sdk(server), [mcp()]
+        lines = [
+            line(f"{n}", call("refund", order=n, gate="go"), "Ok.", tools=tools) for n in range(40)
+        ]
+        batch = start_batch(client, lines)
+        shop.wait_for_call(None, 2)
+        finished(client, start_batch(client, [line("other", "Hi.")]))
+        assert len(server.engine.chats) <= 1 + 2 + 2 * 4
+        shop.open("go")
+        assert finished(client, batch).request_counts.completed == 40
+
+
 def test_a_tenant_reaches_nothing_of_another(tmp_path):
     ann, bob = "a" * 32, "b" * 32
     edge = {"api_keys": f"ann:{ann},bob:{bob}"}

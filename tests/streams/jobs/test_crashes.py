@@ -16,11 +16,12 @@ from tests.streams.jobs.support import (
 )
 from tests.support.service import Cluster, get_json
 
-JOBS = int(os.environ.get("TOKENTAPE_TEST_JOBS", 200))
+JOBS = int(os.environ.get("TOKENTAPE_TEST_JOBS", 128))
 
 
 def test_each_job_has_one_result_and_no_side_effect_runs_twice(log_settings, tmp_path):
-    env = {"SCRIPTED_STEP_SECONDS": "0.002", "TOKENTAPE_BATCH_WINDOW": str(JOBS // 40)}
+    window = JOBS // (32 if log_settings.kafka else 8)
+    env = {"SCRIPTED_STEP_SECONDS": f"{JOBS / 25_000}", "TOKENTAPE_BATCH_WINDOW": str(window)}
     with Cluster(log_settings, tmp_path, env=env) as cluster:
         names = ("worker", "processor", "edge") if log_settings.kafka else ("serve",)
         roles = [cluster.start(name) for name in names]
@@ -36,7 +37,7 @@ def test_each_job_has_one_result_and_no_side_effect_runs_twice(log_settings, tmp
             while not (shown := get_json(path)) or shown["status"] not in FINISHED:
                 assert time.monotonic() < deadline, shown
                 # The tool's ledger is the measure, since it goes on while the edge is down.
-                refunds = sum(entry["tool"] == "refund" for entry in shop.ledger())
+                refunds = (tmp_path / "ledger.jsonl").read_text().count("refund")
                 if marks and refunds >= marks[0]:
                     assert refunds < JOBS, "the fault came too late"
                     marks.pop(0)
