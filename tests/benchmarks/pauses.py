@@ -11,10 +11,12 @@ import signal
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import uvloop
+from aiokafka.admin import AIOKafkaAdminClient
 
 from tests.chaos.clients import Clients, request_for
 from tests.chaos.deployment import deploy
@@ -28,37 +30,57 @@ STREAMS = 16
 TARGETS = {signal.SIGKILL: 10, signal.SIGTERM: 3}
 
 
+async def settle(deployment):
+    """Wait until both of each role are in service, so that the next victim holds partitions."""
+    stem = f"{deployment.settings.topic_prefix}.{deployment.topics.stem}"
+    admin = AIOKafkaAdminClient(bootstrap_servers=deployment.settings.kafka)
+
+    async def is_shared(group):
+        [reply] = await admin.describe_consumer_groups([group])
+        [(_, _, state, _, _, members, *_)] = reply.groups
+        return state == "Stable" and len(members) == 2
+
+    await admin.start()
+    try:
+        for group in ("workers", "processor"):
+            await until(partial(is_shared, f"{stem}.{group}"))
+    finally:
+        await admin.close()
+    for edge in deployment.roles["edge"]:
+        await asyncio.to_thread(deployment.cluster.wait_until_serving, edge)
+
+
 async def trial(deployment, clients, role, number):
-    """Each stream's longest pause from the signal until the process is back in service."""
-    body = request_for(say(call("search", query="word " * 150, limit=1)))
+    """The longest pause of each stream that was open at the signal, or during the restart."""
+    body = request_for(say(call("search", query="word " * 80, limit=1)))
     streams, is_over = [], False
 
     async def user():
         while not is_over:
             streams.append(await clients.create(body))
 
+    await settle(deployment)
     async with asyncio.TaskGroup() as tasks:
         for _ in range(STREAMS):
             tasks.create_task(user())
         await until(lambda: sum(stream.is_in_call for stream in clients.open) == STREAMS)
         await asyncio.sleep(random.random())  # Out of step with heartbeats and snapshots.
-        hit, struck_at = set(clients.open), time.monotonic()
+        struck_at = time.monotonic()
         role.signal(number)
-        is_over = True
-        await until(lambda: not role.is_alive)
-        if number == signal.SIGTERM:  # A rolling restart pauses streams again when it rejoins.
+        if number == signal.SIGTERM:  # A rolling restart moves partitions again as it rejoins.
+            await until(lambda: not role.is_alive)
             role.start()
+            await settle(deployment)
+        is_over = True
     if not role.is_alive:
         role.start()
-    await asyncio.sleep(4)
-    assert hit <= set(streams)
-    return [max(b - a for a, b in pairwise(each.times) if b > struck_at) for each in hit]
+    hit = [stream.times for stream in streams if stream.times[-1] > struck_at]
+    return [max(b - a for a, b in pairwise(times) if b > struck_at) for times in hit]
 
 
 async def measure(kafka, folder, kinds, trials):
     with deploy(kafka, folder, step_seconds=STEP_SECONDS) as deployment:
         await deployment.start(worker=2, processor=2, edge=2)
-        await asyncio.sleep(3)
         print(f"{'role':10} {'signal':8} {'streams':>7} {'median':>7} {'p99':>7} {'target':>7}")
         async with Clients(deployment.edges, random.Random()) as clients:
             for kind in kinds:

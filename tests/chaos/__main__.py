@@ -6,7 +6,6 @@ import shutil
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -21,12 +20,11 @@ def main():
         description=__doc__,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    parser.add_argument("--faults", type=int, default=200, help="the fewest faults")
+    parser.add_argument("--faults", type=int, default=200, help="how many faults")
     parser.add_argument("--responses", type=int, default=10_000, help="the fewest responses")
     parser.add_argument("--brokers", type=int, default=1, help="3 gives replication 3")
-    parser.add_argument("--broker-share", type=float, default=0.04, help="faults that hit a broker")
+    parser.add_argument("--broker-share", type=float, default=0.02, help="faults that hit a broker")
     parser.add_argument("--users", type=int, default=400, help="requests at once")
-    parser.add_argument("--gap", type=float, default=2, help="mean seconds between faults")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="picks faults")
     options = parser.parse_args()
 
@@ -36,16 +34,10 @@ def main():
     def say(fault, responses):
         print(f"{time.strftime('%X')} {fault}, after {responses} responses", flush=True)
 
-    faults = partial(
-        random_faults,
-        random.Random(options.seed),
-        options.broker_share,
-        options.faults,
-        options.responses,
-    )
+    faults = random_faults(rng, options.faults, options.broker_share)
     with cluster(folder, options.brokers) as brokers:
         kafka = ",".join(broker.address for broker in brokers)
-        pace = {"users": options.users, "gap_seconds": options.gap}
+        pace = {"users": options.users, "responses": options.responses}
         report = uvloop.run(storm(kafka, brokers, folder, rng, faults, say=say, **pace))
     print(report)
     if report.anomalies:

@@ -15,7 +15,7 @@ from tests.chaos.scripts import TOOLS
 from tests.support.scripted import MODEL
 from tokentape.streams.edge.render import render
 
-RETRY_SECONDS = 0.1
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 3.0
 _ENDINGS = {"response.completed", "response.incomplete", "response.failed", "response.cancelled"}
 _RETRIED = (429, 500, 503)
 
@@ -88,9 +88,10 @@ class Clients:
     async def _follow(self, stream, connect, drop_chance):
         self.open.add(stream)
         self.histories.append(stream.history)
+        wait = FIRST_RETRY_SECONDS
         try:
             while not stream.has_ended:
-                stream.edge = self._rng.choice(self._edges())
+                stream.edge, cursor = self._rng.choice(self._edges()), stream.cursor
                 try:
                     await self._read(stream, connect(stream), drop_chance)
                 except _Refused as refused:
@@ -103,7 +104,8 @@ class Clients:
                     self.retries["connection"] += 1
                 else:
                     continue
-                await asyncio.sleep(RETRY_SECONDS)
+                wait = FIRST_RETRY_SECONDS if stream.cursor > cursor else 1.5 * wait
+                await asyncio.sleep(min(wait, LONGEST_RETRY_SECONDS))
         finally:
             self.open.discard(stream)
         return stream

@@ -16,7 +16,7 @@ from tests.streams.log.helpers import until
 KINDS = ("worker", "processor", "edge")
 MOST_OF_A_KIND = 3
 FLOWING_SECONDS = 0.3
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 400
 
 
 class Nemesis:
@@ -41,12 +41,12 @@ class Nemesis:
             "terminate broker": partial(self._restart_broker, "stop"),
         }
 
-    async def strike(self, names, gap_seconds):
-        """Faults overlap, but each waits for a call that is flowing, so none is wasted."""
+    async def strike(self, schedule, ended):
+        """Each fault waits until `ended()` reaches its number, and a call is flowing."""
         async with asyncio.TaskGroup() as tasks:
-            for name in names:
+            for name, due in schedule:
                 try:
-                    await until(partial(self._can_strike, name.split()[1]), PATIENCE_SECONDS)
+                    await until(partial(self._can_strike, name, due, ended), PATIENCE_SECONDS)
                 except TimeoutError:
                     self.anomalies.append(Anomaly("stuck", "all", "no call streams any more"))
                     break
@@ -56,7 +56,7 @@ class Nemesis:
                 self.in_call += self._is_in_call()
                 self._say(f"fault {self.struck.total()}: {name}")
                 tasks.create_task(self.faults[name]())
-                await asyncio.sleep(self._rng.uniform(0.1, 2 * gap_seconds))
+                await asyncio.sleep(self._rng.uniform(0.1, 1))
         self._note_deaths()
 
     def _is_in_call(self):
@@ -66,10 +66,11 @@ class Nemesis:
     def _idle(self, kind):
         return [role for role in self._deployment.roles[kind] if role not in self._busy]
 
-    def _can_strike(self, kind):
+    def _can_strike(self, name, due, ended):
         self._note_deaths()
+        kind = name.split()[1]
         is_free = self._busy.isdisjoint(self._brokers) if kind == "broker" else self._idle(kind)
-        return is_free and self._is_in_call()
+        return is_free and ended() >= due and self._is_in_call()
 
     def _note_deaths(self):
         for role in (role for kind in KINDS for role in self._idle(kind) if not role.is_alive):

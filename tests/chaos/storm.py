@@ -10,7 +10,6 @@ from tests.chaos.clients import Clients, Stream, request_for
 from tests.chaos.deployment import deploy
 from tests.chaos.nemesis import KINDS, PATIENCE_SECONDS, Nemesis
 from tests.chaos.scripts import Script, random_output
-from tests.streams.log.helpers import until
 
 STEP_SECONDS = 0.08
 """A response then takes about five seconds, so most of them meet a fault."""
@@ -42,8 +41,8 @@ class Report:
         )
 
 
-async def storm(kafka, brokers, folder, rng, faults, *, users, gap_seconds, say=print):
-    """`faults(ended)` names the faults. It can watch the list of responses that have ended."""
+async def storm(kafka, brokers, folder, rng, faults, *, responses, users, say=print):
+    """The faults are spread over the responses, so a slow machine runs the same test for longer."""
     began, ended, is_over = time.monotonic(), [], False
 
     async def user():
@@ -53,8 +52,9 @@ async def storm(kafka, brokers, folder, rng, faults, *, users, gap_seconds, say=
             stream = Stream(History("", "creator"))
             async with asyncio.TaskGroup() as tasks:
                 creating = tasks.create_task(clients.create(body, drop_chance=0.005, stream=stream))
-                if rng.random() < 0.1:
-                    await until(lambda s=stream, c=creating: s.times or c.done(), None)
+
+                await asyncio.wait([creating], timeout=rng.uniform(1, 6))
+                if stream.history.response and rng.random() < 0.1:
                     await clients.watch(stream.history.response, socket=True)
             if stream.has_ended:
                 ended.append(stream.history)
@@ -67,7 +67,9 @@ async def storm(kafka, brokers, folder, rng, faults, *, users, gap_seconds, say=
         async with Clients(deployment.edges, rng) as clients:
             nemesis = Nemesis(deployment, brokers, clients, rng, lambda s: say(s, len(ended)))
             running = [asyncio.create_task(user()) for _ in range(users)]
-            await nemesis.strike(faults(ended), gap_seconds)
+            points = sorted(rng.randrange(responses) for _ in faults[1:])
+            schedule = zip(faults, [*points, responses], strict=True)
+            await nemesis.strike(schedule, lambda: len(ended))
             is_over = True
             done, unfinished = await asyncio.wait(running, timeout=PATIENCE_SECONDS)
             for task in unfinished:
@@ -78,12 +80,10 @@ async def storm(kafka, brokers, folder, rng, faults, *, users, gap_seconds, say=
     return Report(nemesis.anomalies + anomalies, truth, nemesis, clients, time.monotonic() - began)
 
 
-def random_faults(rng, broker_share, count, responses, ended):
-    """Until there have been both enough faults and enough responses."""
+def random_faults(rng, count, broker_share):
     ways = ("kill", "kill", "kill", "pause", "pause", "terminate", "scale")
     common = [*map(" ".join, itertools.product(ways, KINDS)), "wipe edge"]
-    rare = ["kill broker", "kill broker", "terminate broker"]
-    for struck in itertools.count():
-        if struck >= count and len(ended) >= responses:
-            return
-        yield rng.choice(rare if rng.random() < broker_share else common)
+    faults = rng.choices(common, k=count)
+    for number, place in enumerate(rng.sample(range(count), round(count * broker_share))):
+        faults[place] = "terminate broker" if number % 3 == 2 else "kill broker"
+    return faults

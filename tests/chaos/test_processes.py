@@ -45,10 +45,10 @@ async def inside_a_call(clients, body):
 @pytest.mark.kafka
 async def test_a_short_round_of_every_kind_of_fault(tmp_path):
     require_kafka()
-    pace = {"users": 24, "gap_seconds": 0.5}
+    pace = {"users": 24, "responses": 40}
     with cluster(tmp_path, 1) as [broker]:
         report = await storm(
-            broker.address, [broker], tmp_path, random.Random(0), lambda _: SHORT_ROUND, **pace
+            broker.address, [broker], tmp_path, random.Random(0), SHORT_ROUND, **pace
         )
     assert report.anomalies == [], str(report)
     assert report.nemesis.in_call == len(SHORT_ROUND)
