@@ -58,7 +58,8 @@ class Feed:
         self._edge, self._subject, self._asked = edge, subject, asked
         self._link, self._extra = link, extra
         self._dialect: Dialect = "deltas" if asked.deltas else "responses"
-        self._points = {} if asked.cursor in (None, "now") else _read_cursor(asked.cursor or "")
+        self._seeks_now = asked.cursor == "now"
+        self._points = {} if self._seeks_now else _read_cursor(asked.cursor or "")
         self._frames: deque[tuple[Place, int, list[Transcript]]] = deque()
         self._has_overflowed = False
         self._news = asyncio.Event()
@@ -67,6 +68,8 @@ class Feed:
 
     @property
     def cursor(self) -> str:
+        if self._seeks_now:  # An empty cursor would resume from the beginning.
+            return "now"
         return "_".join(_spell(place, point) for place, point in self._points.items())
 
     async def run(self) -> None:
@@ -126,8 +129,8 @@ class Feed:
         self._frames.clear()
         self._has_overflowed = False
         heads = {partition.place: Point(partition.position) for partition in partitions}
-        if is_first and self._asked.cursor == "now":
-            self._points = heads
+        if self._seeks_now:
+            self._points, self._seeks_now = heads, False
             return
         sources = [self._responses(each, each.position, self._held(each)) for each in partitions]
         if is_first and self._asked.snapshot:

@@ -3,6 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.routing import Router
@@ -55,6 +56,8 @@ class Guard:
         except WebSocketDisconnect:
             pass
         except Exception as error:
+            if isinstance(error, HTTPException) and error.status_code in (404, 405):
+                error.detail = f"There is no route {scope['method']} {scope['path'][:200]!r}."
             failure = failure_of(error)
             REFUSED.labels(failure.status).inc()
             if has_begun:  # To end the body now would look like success.

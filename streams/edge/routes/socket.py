@@ -73,14 +73,19 @@ class Session:
                 case "response.create":
                     self._enqueue(stream_id, message)
                 case "response.cancel":
-                    wanted = Cancel.model_validate(message).response_id
-                    await self._edge.hub.cancel(await visible(self._socket, wanted))
+                    await self._cancel(stream_id, Cancel.model_validate(message).response_id)
                 case "response.steer":
                     self._say(None, _cannot_steer(message))
                 case _:
                     raise Refusal(f"No message has the type {str(kind)[:80]!r}.", param="type")
         except Exception as error:
             self._complain(stream_id, error)
+
+    async def _cancel(self, stream_id: str | None, response_id: str) -> None:
+        try:
+            await self._edge.hub.cancel(await visible(self._socket, response_id))
+        except Exception as error:
+            self._complain(stream_id, error, response_id=response_id)
 
     def _subscribe(self, stream_id: str | None, asked: Subscribe) -> None:
         name = stream_id or asked.response_id

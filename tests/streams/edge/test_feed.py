@@ -24,7 +24,9 @@ from tokentape.schemas.codec import encode
 from tokentape.schemas.ids import Place, response_id
 from tokentape.streams.catalog import register
 from tokentape.streams.edge import feed
+from tokentape.streams.edge.hub import Hub
 from tokentape.streams.edge.translate import translate
+from tokentape.streams.log.base import LogUnavailable
 
 
 def past(url, **asked):
@@ -184,3 +186,14 @@ def test_a_slow_reader_is_dropped_with_a_cursor_that_resumes(embedded):
         assert (error["code"], error["cursor"]) == ("slow_reader", got[-1]["cursor"])
         got += past(running.url, conversation="big", cursor=error["cursor"])
         assert by_response(got) == {each: replay(http, each) for each in ids}
+
+
+def test_a_feed_from_now_that_cannot_begin_does_not_resume_in_the_past(server, monkeypatch):
+    async def unavailable(self):
+        raise LogUnavailable
+
+    monkeypatch.setattr(Hub, "ready_partitions", unavailable)
+    with websocket(server.url) as ws:
+        ws.send("subscribe", all=True, cursor="now")
+        error = next(ws)
+    assert (error["code"], error["cursor"]) == ("log_unavailable", "now")

@@ -137,6 +137,7 @@ def test_references_cannot_multiply_a_request(http):
 def test_unknown_routes_and_methods_answer_in_json(http):
     assert error_of(http.get("/v1/nothing")) == (404, "not_found")
     assert error_of(http.put("/v1/responses")) == (405, "invalid_request")
+    assert "no route POST '/v1/responses/compact'" in http.post("/v1/responses/compact").text
 
 
 def test_overload_is_a_429_until_there_is_room(embedded):

@@ -142,3 +142,10 @@ def test_the_limit_on_lanes(server):
             ws.send("create", stream_id=f"lane{lane}", **body("responses", "Hello"))
         error = until(ws, "error")[-1]
     assert (error["stream_id"], error["code"]) == ("lane32", "websocket_stream_limit_reached")
+
+
+def test_a_cancel_that_fails_names_its_response(server):
+    with websocket(server.url) as ws:
+        ws.send("cancel", response_id="resp_none")
+        error = next(ws)
+    assert (error["code"], error["response_id"]) == ("not_found", "resp_none")
