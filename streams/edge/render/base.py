@@ -134,7 +134,7 @@ class Renderer(ABC):
                 self._extend(kind, choice, value)
             case "logprobs":
                 self._logprobs.setdefault(choice, []).extend(value)
-            case "call_start":
+            case "call_start" if value["name"]:  # One cut before its name is for the audit alone.
                 self._start_call(choice, index, value)
             case "call_end":
                 self._close(choice, whole=value["status"] == "complete")
