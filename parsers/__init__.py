@@ -5,7 +5,7 @@ from tokentape.parsers.format import Format, FormatError
 from tokentape.parsers.grammar import GrammarError, build_grammar
 from tokentape.parsers.message import Call, Message, parse_message
 from tokentape.parsers.parser import PARSER_VERSION, CallFacts, Event, Parser
-from tokentape.parsers.validation import schema_faults
+from tokentape.parsers.validation import schema_faults, unchecked_patterns
 
 __all__ = [
     "PARSER_VERSION",
@@ -23,4 +23,5 @@ __all__ = [
     "load_format",
     "parse_message",
     "schema_faults",
+    "unchecked_patterns",
 ]

@@ -1,11 +1,12 @@
-"""The two kinds of arguments that cannot stream until more of them is known."""
+"""The kinds of arguments that cannot stream until more of them is known."""
 
 import orjson
 
 from tokentape.parsers.json_types import value_type
-from tokentape.parsers.rules.literals import escaped
+from tokentape.parsers.rules.literals import MAX_DEPTH, escaped
 
 MAX_UNNAMED = 1 << 20
+MAX_ENCODED = 1 << 20
 MAX_TRIAL = 1 << 16
 
 
@@ -38,6 +39,44 @@ class UnnamedCall:
         return self.token, self._size, self.raw, self.arguments
 
 
+class EncodedArguments:
+    """Arguments written as a JSON string, which only its end shows to hold an object."""
+
+    def __init__(self, size: int = 0, text: str = "") -> None:
+        self._size, self._parts = size, [text]
+
+    def add(self, text: str) -> None:
+        self._size += len(text)
+        if self._size > MAX_ENCODED:
+            self._parts.clear()
+        else:
+            self._parts.append(text)
+
+    def decode(self) -> str | None:
+        """The JSON object that the string holds, if it holds one."""
+        if self._size > MAX_ENCODED:
+            return None
+        try:
+            json: str = orjson.loads(f'"{"".join(self._parts)}"').strip() or "{}"
+            value = orjson.loads(json)
+        except orjson.JSONDecodeError:
+            return None
+        return json if isinstance(value, dict) and _is_shallow(value) else None
+
+    def to_data(self) -> tuple[int, str]:
+        return self._size, "".join(self._parts)
+
+
+def _is_shallow(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        groups = [
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        ]
+        level = [member for group in groups for member in group]
+    return not any(isinstance(member, dict | list) for member in level)
+
+
 class TrialValue:
     """A raw value that starts like a container, where the schema also allows a string."""
 
@@ -60,7 +99,8 @@ class TrialValue:
             return '"'
         whole = "".join(self._parts)
         try:
-            fits = value_type(orjson.loads(whole)) & types
+            value = orjson.loads(whole)
+            fits = value_type(value) & types and _is_shallow(value)
         except orjson.JSONDecodeError:
             fits = 0
         return whole.strip() if fits else f'"{escaped(whole)}"'

@@ -124,5 +124,5 @@ def detect_format(
 def _tags(format: Format) -> set[str]:
     """The tags that open the format's reasoning and calls."""
     openers = [opener for region in format.reasoning for opener in region.open]
-    openers += [opener for form in format.calls for opener in form.begin + form.open + form.also]
+    openers += [opener for form in format.calls for opener in form.begin + form.openers]
     return {piece for opener in openers for piece in pieces(opener) if piece[0] in "<["}

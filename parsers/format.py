@@ -56,6 +56,10 @@ class Region(_Data):
         _refuse_placeholders("close", self.close)
         return self
 
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.open + self.also
+
 
 class Content(Region):
     optional: bool = False
@@ -65,26 +69,37 @@ class Parameter(_Data):
     """The tags around one raw value."""
 
     open: Annotated[Markers, Field(min_length=1)]
+    also: Markers = ()
     close: Marker
     close_optional: bool = False
     values: Literal["json", "python"] = "json"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require_placeholder("open", self.open, "{key}")
+        _require_placeholder("open", self.openers, "{key}")
         _refuse_placeholders("close", (self.close,))
-        if any(PLACEHOLDER.match(template.strip()) for template in self.open):
+        if any(PLACEHOLDER.match(template.strip()) for template in self.openers):
             raise ValueError("open must start with a marker, not with a placeholder")
         return self
 
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.open + self.also
+
 
 class CallForm(_Data):
-    """One way to write calls: `begin`, then calls with `separator` between them, then `end`."""
+    """One way to write calls: `begin`, then calls with `separator` between them, then `end`.
+
+    Grammars write no `also` spelling and no `read_only` form. Those are the model's known slips.
+    """
 
     begin: Templates = ("",)
+    also_begin: Templates = ()
     separator: Template = ""
     end: Template = ""
+    also_end: Markers = ()
     only_at_start: bool = False
+    read_only: bool = False
 
     open: Templates = ("",)
     also: Markers = ()
@@ -100,10 +115,10 @@ class CallForm(_Data):
     def _check(self) -> Self:
         if not self.begin or not self.open:
             raise ValueError("begin and open cannot be empty lists")
-        _refuse_placeholders("begin", self.begin)
-        _refuse_placeholders("close", (*self.close, self.separator, self.end))
+        _refuse_placeholders("begin", self.begin + self.also_begin)
+        _refuse_placeholders("close", (*self.close, self.separator, *self.ends))
         if not self.object:
-            _require_placeholder("open", self.open + self.also, "{name}")
+            _require_placeholder("open", self.openers, "{name}")
         elif not (_NAME_KEY.search(self.object) and _ARGUMENTS_KEY.search(self.object)):
             raise ValueError('object needs the members "KEY": "{name}" and "KEY": {arguments}')
         elif self.object.index("{name}") > self.object.index("{arguments}"):
@@ -114,10 +129,23 @@ class CallForm(_Data):
             raise ValueError("parameter excludes object and arguments")
         if (self.arguments == "bare_keys") != bool(self.quote):
             raise ValueError('quote goes with arguments = "bare_keys", which needs it')
-        openers = [(begin + open).strip() for begin in self.begin for open in self.open + self.also]
+        openers = [opener.strip() for opener in self.first_openers]
         if not self.only_at_start and any(not o or PLACEHOLDER.match(o) for o in openers):
             raise ValueError("begin or open must start with a marker, unless only_at_start is set")
         return self
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.open + self.also
+
+    @property
+    def first_openers(self) -> list[str]:
+        """Every spelling of the first call's opener, with what comes before all the calls."""
+        return [begin + opener for begin in self.begin + self.also_begin for opener in self.openers]
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        return (self.end, *self.also_end) if self.end else self.also_end
 
     @property
     def name_key(self) -> str:
@@ -151,6 +179,8 @@ class Format(_Data):
     def _check(self) -> Self:
         if not all(region.close for region in self.reasoning):
             raise ValueError("reasoning needs close")
+        if self.calls and self.calls[0].read_only:
+            raise ValueError("the first form of calls cannot be read_only")
         return self
 
     @property
@@ -160,6 +190,16 @@ class Format(_Data):
     @property
     def has_reasoning(self) -> bool:
         return bool(self.reasoning)
+
+    @property
+    def has_only_messages(self) -> bool:
+        """Whether all text stands in regions, with nothing but their headers between them."""
+        return self.content is not None and not self.content.optional
+
+    @property
+    def region_openers(self) -> list[str]:
+        regions = [*self.reasoning, self.content] if self.content else self.reasoning
+        return [opener for region in regions for opener in region.openers]
 
     @cached_property
     def serialized(self) -> bytes:

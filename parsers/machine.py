@@ -5,6 +5,9 @@ call numbers, tool schemas and stop strings belong to `Parser`, which carries ou
 
 A step depends on nothing but the state and the piece, and states are few, so steps are remembered.
 A state becomes a dict from piece to step, which makes the usual token a single lookup.
+
+Threads may share a machine. A step never changes, and each use of a dict is a single operation, so
+the worst that a race can do is to work out a step twice.
 """
 
 import re
@@ -12,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tokentape.parsers.format import Format
-from tokentape.parsers.patterns import CUT, MORE, Pattern, compile_choice
+from tokentape.parsers.patterns import CUT, MORE, STOPPED, Pattern, compile_choice
 
 # An operation is (code, text, number). A number called `age` counts tokens back from the newest.
 REASONING, CONTENT, ARGUMENTS = "reasoning", "content", "call_args"  # Text of that kind.
@@ -21,14 +24,20 @@ DRAFT = "draft"  # The text is a call marker inside reasoning, from `age`.
 START, END = "start", "end"  # A call with this name, or this status, at `age`.
 UNNAMED, RAW, NAME = "unnamed", "raw", "name"  # A call whose name comes last, and its raw text.
 TRIAL, TRIED = "trial", "tried"  # A value that only its end can type; the types it may have.
+ENCODED = "encoded"  # Part of a JSON string that holds the arguments.
+
+# Questions stop a step until the parser gives a number.
 ASK_TYPES = "ask_types"  # Which types has this key? The number is what the markup says of it.
 ASK_KEY = "ask_key"  # Is this a key that the call still lacks?
+ASK_TOOL = "ask_tool"  # Has the request a tool of this name?
+ASK_DECODED = "ask_decoded"  # Did the encoded string hold a JSON object?
 
 MAX_REMEMBERED_STEPS = 100_000
 MAX_REMEMBERED_TEXT = 160
 
 Operation = tuple[str, str, int]
 Node = dict[str | int | None, Any]  # Maps a piece or an answer to its Step, and None to the State.
+_ENDING_KEYS = {STOPPED: -1, CUT: -2}  # In a node, where answers are never negative.
 Step = tuple[Node, str | None, str, tuple[Operation, ...]]  # With the code and text, if just one.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -60,6 +69,7 @@ class Run:
         self.captures: dict[str, str] = {}
         self.operations: list[Operation] = []
         self.asking = False
+        self.answer = 0
 
     @property
     def ended(self) -> bool:
@@ -93,7 +103,7 @@ class Run:
         self.operations.append((code, text, number))
 
     def ask(self, code: str, key: str, number: int, mode: str) -> None:
-        """Stop until the answer comes. That mode's `otherwise` finds it in `captures`."""
+        """Stop until the answer comes. That mode's `otherwise` finds it in `answer`."""
         self.signal(code, key, number)
         self.mode, self.asking = mode, True
 
@@ -201,7 +211,7 @@ class Machine:
             step: Step = known
             return step
         run = self._run(node[None], "", sentinel)
-        run.captures = {"answer": str(answer)}
+        run.answer = answer
         self._mode(run).otherwise(run)
         step = self._step(run)
         if sentinel == MORE:
@@ -210,20 +220,22 @@ class Machine:
         return step
 
     def finish(self, node: Node, sentinel: str) -> Step:
-        step: Step | None = node.get(-ord(sentinel))
+        step: Step | None = node.get(_ENDING_KEYS[sentinel])
         if step is None:
             self._count()
-            step = node[-ord(sentinel)] = self._step(self._run(node[None], "", sentinel))
+            step = self._step(self._run(node[None], "", sentinel))
+            node[_ENDING_KEYS[sentinel]] = step
         return step
 
     def _count(self) -> None:
         self._remembered += 1
         if self._remembered > MAX_REMEMBERED_STEPS:
             nodes, self._nodes, self._remembered = self._nodes, {}, 0
-            for state, node in list(nodes.items()):
-                for symbol in list(node):
+            # Parsers still stand on some of these nodes, which would keep all the rest alive.
+            for node in nodes.copy().values():
+                for symbol in node.copy():
                     if symbol is not None:
-                        node.pop(symbol, state)
+                        node.pop(symbol, None)
 
     def _run(self, state: State, piece: str, sentinel: str) -> Run:
         clean = piece if piece.isascii() else _SURROGATE.sub("\ufffd", piece)

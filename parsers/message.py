@@ -7,7 +7,7 @@ from typing import Any
 from tokentape.parsers.format import Format
 from tokentape.parsers.parser import Parser
 from tokentape.parsers.tools import Tools
-from tokentape.parsers.validation import schema_faults
+from tokentape.parsers.validation import schema_faults, unchecked_patterns
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,7 @@ class Call:
     tokens: tuple[int, int]
     marks: tuple[str, ...]
     faults: tuple[str, ...]  # Why it is marked `breaks_schema`, if it is.
+    unchecked: tuple[str, ...]  # The patterns that the schema check had to pass over.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,8 @@ def parse_message(
         checked = status == "complete" and "undeclared" not in marks
         faults = tuple(schema_faults(tools, name, arguments) if checked else ())
         marks += ("breaks_schema",) if faults else ()
-        return Call(call_id, name, arguments, status, tokens, marks, faults)
+        unchecked = tuple(unchecked_patterns(tools, name) if checked else ())
+        return Call(call_id, name, arguments, status, tokens, marks, faults, unchecked)
 
     return Message(
         joined("reasoning"),

@@ -1,24 +1,25 @@
 """The incremental parser: one request's side of the machine."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import orjson
 
 from tokentape.parsers import machine as op
-from tokentape.parsers.buffers import TrialValue, UnnamedCall
+from tokentape.parsers.buffers import EncodedArguments, TrialValue, UnnamedCall
 from tokentape.parsers.catalog import load_format
 from tokentape.parsers.drafts import Draft
 from tokentape.parsers.format import Format
 from tokentape.parsers.json_types import ANY, chosen_types
 from tokentape.parsers.machine import ARGUMENTS, CONTENT, REASONING, Operation, State
+from tokentape.parsers.packing import pack_format, unpack_format
 from tokentape.parsers.patterns import CUT, MORE, STOPPED
 from tokentape.parsers.prompt import opening
 from tokentape.parsers.rules import machine_for
 from tokentape.parsers.stops import Stops
-from tokentape.parsers.tools import ToolChoice, Tools, ToolTypes
+from tokentape.parsers.tools import ToolChoice, Tools, ToolTypes, wants_json
 
 PARSER_VERSION = 1
 
@@ -55,11 +56,13 @@ class Parser:
         "_calls",
         "_direct",
         "_draft",
+        "_encoded",
         "_fed",
         "_first_call",
         "_format",
         "_has_complete_call",
         "_index",
+        "_json_answer",
         "_keys",
         "_machine",
         "_node",
@@ -81,13 +84,15 @@ class Parser:
         prompt: str = "",
         tools: Tools | None = None,
         tool_choice: ToolChoice = "auto",
+        response_format: Mapping[str, Any] | None = None,
         stop: str | Iterable[str] | None = (),
         call_seed: str = "",
         first_call: int = 0,
     ) -> None:
         self._format = format = load_format(format)
         self._reads_calls = bool(tools) and tool_choice != "none"
-        self._machine = machine_for(format, self._reads_calls)
+        self._json_answer = wants_json(response_format)
+        self._machine = machine_for(format, self._reads_calls, self._json_answer)
         place, region, framing = opening(format, prompt)
         mode = _START_MODES.get(place, place)
         self._node = self._machine.node(State(mode, region, framing=framing))
@@ -103,6 +108,7 @@ class Parser:
         self._has_complete_call = False
         self._draft: Draft | None = None
         self._unnamed: UnnamedCall | None = None
+        self._encoded: EncodedArguments | None = None
         self._trial: TrialValue | None = None
         self._direct, self._index = "", 0  # Text of this kind needs no attention from here.
         self.finish_reason: str | None = None
@@ -177,9 +183,10 @@ class Parser:
         latest = self._call_count - 1
         fields = {
             "version": PARSER_VERSION,
-            "format": orjson.Fragment(self._format.serialized),
+            "format": pack_format(self._format),
+            "json_answer": self._json_answer or None,
             "state": tuple(self._node[None]),
-            "tools": self._tools.to_data(with_parameters=typed) if self._reads_calls else None,
+            "tools": self._tools.pack(with_parameters=typed) if self._reads_calls else None,
             "counts": (self._fed, self._reasoned, self._reasoning_since, self._call_count),
             "ids": (self._call_seed, self._first_call),
             "call": self._calls.get(latest),
@@ -188,6 +195,7 @@ class Parser:
             "stops": self._stops and (self._stops.strings, self._stops.held),
             "draft": list(self._draft.pieces()) if self._draft else None,
             "unnamed": self._unnamed and self._unnamed.to_data(),
+            "encoded": self._encoded and self._encoded.to_data(),
             "trial": self._trial and self._trial.to_data(),
             "stopped_by": self.stopped_by,
             "finish_reason": self.finish_reason,
@@ -199,9 +207,10 @@ class Parser:
         saved = orjson.loads(snapshot)
         if (version := saved.get("version")) != PARSER_VERSION:
             raise ValueError(f"the snapshot is of parser version {version}, not {PARSER_VERSION}")
-        self = cls(load_format(saved["format"]))
+        self = cls(unpack_format(saved["format"]))
+        self._json_answer = saved.get("json_answer", False)
         *state, ages = saved["state"]
-        tools = ToolTypes(None, saved["tools"]) if "tools" in saved else None
+        tools = ToolTypes.unpack(saved["tools"]) if "tools" in saved else None
         self._resume(State._make([*state, tuple(ages)]), tools)
         self._fed, self._reasoned, self._reasoning_since, self._call_count = saved["counts"]
         self._call_seed, self._first_call = saved["ids"]
@@ -212,6 +221,7 @@ class Parser:
         self._stops = Stops(*saved["stops"]) if "stops" in saved else None
         self._draft = Draft(self._content_reader, saved["draft"]) if "draft" in saved else None
         self._unnamed = UnnamedCall(*saved["unnamed"]) if "unnamed" in saved else None
+        self._encoded = EncodedArguments(*saved["encoded"]) if "encoded" in saved else None
         self._trial = TrialValue(*saved["trial"]) if "trial" in saved else None
         self.stopped_by, self.finish_reason = saved.get("stopped_by"), saved.get("finish_reason")
         return self
@@ -219,7 +229,7 @@ class Parser:
     def _resume(self, state: State, tools: ToolTypes | None) -> None:
         if tools is not None:
             self._tools, self._reads_calls = tools, True
-            self._machine = machine_for(self._format, True)
+        self._machine = machine_for(self._format, self._reads_calls, self._json_answer)
         self._node = self._machine.node(state)
 
     def _content_reader(self) -> "Parser":
@@ -275,6 +285,13 @@ class Parser:
             self._reasoning(text, self._fed - 1 - number, events)
         elif code is op.ASK_KEY:
             return int(text in self._open_call_types() and text not in self._keys)
+        elif code is op.ASK_TOOL:
+            return int(text in self._tools)
+        elif code is op.ENCODED:
+            self._encoded = self._encoded or EncodedArguments()
+            self._encoded.add(text)
+        elif code is op.ASK_DECODED:
+            return self._decode_arguments(events)
         elif code is op.TRIAL or code is op.TRIED:
             self._try_value(code, text, number, events)
         elif code is op.UNNAMED:
@@ -325,8 +342,8 @@ class Parser:
     def _start_call(self, name: str, token: int, events: list[Event]) -> None:
         if self._stops:
             self._release_content(events)
-        index = self._call_count
-        self._calls[index] = _Call(name, token, None, [] if name in self._tools else ["undeclared"])
+        index, is_undeclared = self._call_count, name and name not in self._tools
+        self._calls[index] = _Call(name, token, None, ["undeclared"] if is_undeclared else [])
         self._call_count, self._direct = index + 1, ""
         events.append(("call_start", index, name))
 
@@ -340,7 +357,7 @@ class Parser:
             self._has_complete_call = True
         else:
             call.marks.append(status)
-        self._keys, self._trial = [], None
+        self._keys, self._trial, self._encoded = [], None, None
         events.append(("call_end", index, status))
 
     def _open_call_types(self) -> dict[str, int]:
@@ -354,6 +371,12 @@ class Parser:
             self._keys.append(key)
         return chosen_types(types[key], hint)
 
+    def _decode_arguments(self, events: list[Event]) -> int:
+        arguments, self._encoded = (self._encoded or EncodedArguments()).decode(), None
+        if arguments:
+            self._apply(((ARGUMENTS, arguments, 0),), events)
+        return int(arguments is not None)
+
     def _try_value(self, code: str, text: str, types: int, events: list[Event]) -> None:
         trial = self._trial or TrialValue()
         self._trial = trial if code is op.TRIAL else None
@@ -366,7 +389,7 @@ class Parser:
         if code is op.RAW or code is ARGUMENTS:
             call.add(text, raw=code is op.RAW)
             return
-        self._unnamed = None
+        self._unnamed = self._encoded = None
         if call.too_long:
             self._start_call(text if code is op.NAME else "", call.token, events)
             self._calls[self._call_count - 1].marks.append("too_long")
@@ -375,7 +398,10 @@ class Parser:
         elif code is op.NAME:
             self._start_call(text, call.token, events)
             events.append((ARGUMENTS, self._call_count - 1, call.arguments))
-        elif text != "truncated":
+        elif text == "truncated":
+            self._start_call("", call.token, events)
+            self._end_call(text, self._fed, events)
+        else:
             self._content(call.raw, events)
 
 

@@ -89,6 +89,12 @@ def maybe(pattern: Pattern, most: int = 1) -> Pattern:
     return Pattern(f"(?:{pattern.source}){times}", f"(?:{pattern.plain}){times}", pattern.first)
 
 
+def gap(most: int, without: Iterable[str]) -> Pattern:
+    """As little text as will do, in which none of these strings starts."""
+    barred = "|".join(map(escape, without))
+    return Pattern(f"(?:(?!{barred})[^{MORE}{ENDED}]){{0,{most}}}?", "", None)
+
+
 def capture(name: str, pattern: Pattern) -> Pattern:
     return replace(pattern, source=f"(?P<{name}_{_NUMBER}>{pattern.source})")
 

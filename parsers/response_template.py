@@ -53,9 +53,10 @@ class _Section:
         if not all(isinstance(marker, str) for marker in found):
             raise self.refuse(key, "expected a string or a list of strings")
         found = [marker.replace(LOOKAHEAD, "") for marker in found]
-        return list({marker.strip(): marker for marker in found[::-1] if marker.strip()}.values())[
-            ::-1
-        ]
+        first_spellings: dict[str, str] = {}
+        for marker in filter(str.strip, found):
+            first_spellings.setdefault(marker.strip(), marker)
+        return list(first_spellings.values())
 
     def key_of(self, key: str) -> str:
         return f"{key}_pattern" if f"{key}_pattern" in self.data else key

@@ -71,7 +71,7 @@ def pattern(template: str, fields: Mapping[str, Pattern] = PLACEHOLDERS) -> Patt
     for position, piece in enumerate(parts):
         pair = parts[position - 1 : position + 1] if position else []
         # In `<tool_call> and </tool_call>`, only the space tells prose from a call to `and`.
-        if piece == "{name}" and position == len(parts) - 1:
+        if piece == "{name}" and position == len(parts) - 1 and parts[position - 1] != "[":
             result += maybe(literal("\n"))
         elif any(map(_SELF_DELIMITED.fullmatch, pair)) and not any(map(str.isspace, pair)):
             result += SPACE

@@ -1,9 +1,12 @@
 """A request's tools, in the shape of Chat Completions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
+
+import orjson
 
 from tokentape.parsers.json_types import parameter_types
+from tokentape.parsers.packing import pack, unpack
 
 Tools = Sequence[Mapping[str, Any]]
 ToolChoice = str | Mapping[str, Any] | None
@@ -16,14 +19,19 @@ def functions(tools: Tools | None) -> dict[str, Mapping[str, Any]]:
     }
 
 
+def wants_json(response_format: Mapping[str, Any] | None) -> bool:
+    return response_format is not None and response_format.get("type", "text") != "text"
+
+
 class ToolTypes:
     """The little that a parser needs of the tools: their names and their parameters' types."""
 
-    __slots__ = ("_functions", "_types")
+    __slots__ = ("_functions", "_packed", "_types")
 
-    def __init__(self, tools: Tools | None, types: dict[str, dict[str, int]] | None = None) -> None:
+    def __init__(self, tools: Tools | None) -> None:
         self._functions = functions(tools)
-        self._types = types or {}
+        self._types: dict[str, dict[str, int]] = {}
+        self._packed = ""
 
     def __contains__(self, name: str) -> bool:
         return name in self._functions or name in self._types
@@ -35,6 +43,14 @@ class ToolTypes:
             self._types[name] = parameter_types(self._functions[name].get("parameters"))
         return self._types[name]
 
-    def to_data(self, *, with_parameters: bool) -> dict[str, dict[str, int]]:
-        names = self._functions or self._types
-        return {name: self.of(name) if with_parameters else {} for name in names}
+    def pack(self, *, with_parameters: bool) -> str:
+        if not self._packed:
+            types = {name: self.of(name) if with_parameters else {} for name in self._functions}
+            self._packed = pack(orjson.dumps(types))
+        return self._packed
+
+    @classmethod
+    def unpack(cls, packed: str) -> Self:
+        self = cls(None)
+        self._types, self._packed = orjson.loads(unpack(packed)), packed
+        return self

@@ -26,9 +26,26 @@ _references_left: ContextVar[int] = ContextVar("references_left")
 
 
 def schema_faults(tools: Tools | None, name: str, arguments: str) -> list[str]:
-    """Why a whole call breaks its tool's schema. The list is empty if it does not."""
+    """Why a whole call breaks its tool's schema. The list is empty if it does not.
+
+    Any value passes the patterns that `unchecked_patterns` lists.
+    """
     faults = islice(_faults(functions(tools).get(name), name, arguments), MAX_FAULTS)
     return [_abridged(fault) for fault in faults]
+
+
+def unchecked_patterns(tools: Tools | None, name: str) -> list[str]:
+    """The patterns in a tool's schema that cannot be checked in linear time, and so are not."""
+    found, pending = [], [functions(tools).get(name, {}).get("parameters")]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, dict):
+            keyed = part.get("patternProperties")
+            found += [part.get("pattern"), *(keyed if isinstance(keyed, dict) else ())]
+        pending += (
+            part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+        )
+    return sorted({p for p in found if isinstance(p, str) and _linear_searcher(p) is None})
 
 
 def _abridged(fault: str) -> str:
@@ -70,9 +87,8 @@ def _read(arguments: str) -> tuple[object, set[str]]:
     def unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
         value: dict[str, Any] = {}
         for key, member in members:
-            if (
-                key in value
-            ):  # Readers disagree on which one counts, so checking one proves nothing.
+            # Readers disagree on which one counts, so checking one proves nothing.
+            if key in value:
                 raise ValueError(f"the key {key!r} is repeated")
             value[key] = member
         keys.update(value)
@@ -91,13 +107,19 @@ def _finite(text: str) -> float:
 
 
 @lru_cache(maxsize=256)
-def _searcher(pattern: str) -> Callable[[str], bool]:
+def _linear_searcher(pattern: str) -> Callable[[str], bool] | None:
     """Python's `re` can take hours over a careless pattern; pydantic's engine is linear."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
     except SchemaError:
-        re.compile(pattern)  # A broken pattern is a fault of the schema.
-        return lambda text: True  # Lookaround and backreferences are not enforced.
+        return None  # It has lookaround or backreferences, or is broken.
+
+
+def _searcher(pattern: str) -> Callable[[str], bool]:
+    if searcher := _linear_searcher(pattern):
+        return searcher
+    re.compile(pattern)  # A broken pattern is a fault of the schema.
+    return lambda text: True
 
 
 @lru_cache(maxsize=256)
@@ -113,7 +135,9 @@ def _validator(schema: str, keys: frozenset[str]) -> Any:
         if isinstance(patterns := part.get("patternProperties"), dict):
             # Three keywords give these to `re`, so each becomes a list of the keys it matches.
             part["patternProperties"] = {
-                _any_of(filter(_searcher(pattern), sorted(keys)), number): subschema
+                _any_of(filter(_searcher(pattern), sorted(keys)), number): (
+                    subschema if _linear_searcher(pattern) else {}
+                )
                 for number, (pattern, subschema) in enumerate(patterns.items())
             }
         return part

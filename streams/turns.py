@@ -12,6 +12,7 @@ def turn_parser(request: Submit, prompting: Prompting, choice: int) -> Parser:
         prompt=prompting.prompt,
         tools=chat.tools,
         tool_choice=chat.tool_choice,
+        response_format=chat.response_format,
         stop=prompting.sampling.stop,
         call_seed=f"{request.id}/{request.turn}/{choice}",
         first_call=chat.earlier_calls,

@@ -142,17 +142,15 @@ class Turn:
         """Content in which the parser finds no marker that this grammar did not write."""
         format = self._format
         forms = format.calls if self._demands.has_tools else ()
-        openers = [o for region in format.reasoning for o in region.open + region.also]
-        if format.content:
-            openers += format.content.open + format.content.also
+        openers = format.region_openers
         anywhere = list(openers) if format.content else []
         at_start = [escape(lead(o)) for o in openers + [r.close[0] for r in format.reasoning]]
         for form in forms:
-            for template in (b + o for b in form.begin for o in form.open + form.also):
+            for template in form.first_openers:
                 if not form.only_at_start:
                     anywhere.append(template)
                     continue
-                bracket = escape("(" if form.arguments == "python" else "{")
+                bracket = escape("(") if form.arguments == "python" else r"\x22?\x7b"
                 name = QUOTED_NAME if form.object else templates.NAME
                 at_start.append(header(form, template, name).plain + bracket)
                 if form.object:
@@ -166,7 +164,7 @@ class Turn:
         """Each way to write one or more calls, after free text if that is given."""
         lark, options = self._lark, []
         for form in self._format.calls if self._demands.functions else ():
-            for begin in form.begin:
+            for begin in () if form.read_only else form.begin:
                 first = lark.choice(self._first_call(form, begin + o, text) for o in form.open)
                 end = lark.literal(form.end) if begin else ""
                 # A model that ends its calls with a newline must not be forced into one more.

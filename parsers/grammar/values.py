@@ -90,12 +90,12 @@ def _raw_string(leaf: Leaf) -> str:
 @lru_cache(maxsize=64)
 def _value_ends(form: CallForm, parameter: Parameter) -> tuple[str, ...]:
     """Regexes for all that the parser may take for the end of a raw value."""
-    openers = "|".join(escape(templates.lead(opener)) for opener in parameter.open)
+    openers = "|".join(escape(templates.lead(opener)) for opener in parameter.openers)
     closers = "|".join(templates.pattern(text).plain for text in templates.shortened(form.close))
-    next_calls = "|".join(escape(templates.lead(text)) for text in (*form.open, form.end) if text)
+    next_calls = "|".join(escape(templates.lead(text)) for text in form.openers + form.ends)
     return (
         escape(parameter.close.rstrip()),
-        f"{templates.pattern(parameter.close).plain}{SPACE.plain}(?:{openers}|{closers})",
+        f"{templates.pattern(parameter.close).plain}{SPACE.plain}(?:{openers}|{closers}|{next_calls})",
         f"{escape(line_start(parameter))}(?:{openers})",
         f"(?:{closers}){SPACE.plain}(?:{next_calls})",
         quoted_call(form, parameter).plain,

@@ -17,6 +17,6 @@ _MODES = message.MODES | calls.MODES | literals.MODES | tags.MODES
 
 
 @lru_cache(maxsize=64)
-def machine_for(format: Format, reads_calls: bool) -> Machine:
+def machine_for(format: Format, reads_calls: bool, json_answer: bool) -> Machine:
     data = format if reads_calls else Format(**{**format.to_data(), "calls": ()})
-    return Machine(data, _MODES)
+    return Machine(data, _MODES | message.JSON_ANSWER_MODES if json_answer else _MODES)

@@ -6,6 +6,8 @@ from tokentape.parsers import templates
 from tokentape.parsers.format import CallForm, Format
 from tokentape.parsers.machine import (
     ARGUMENTS,
+    ASK_DECODED,
+    ENCODED,
     NAME,
     RAW,
     START,
@@ -52,6 +54,7 @@ QUOTED_NAME = capture("name", chars(_STRING_BODY, 1, MAX_NAME))
 _SHORT_STRING = _QUOTE + chars(_STRING_BODY, 0, MAX_NAME) + _QUOTE
 _SCALAR = either([_SHORT_STRING, chars(r"\w.+\-", 1, 64)])
 _COLON = SPACE + literal(":") + SPACE
+_ARGUMENTS_START = maybe(_QUOTE) + literal("{")
 
 
 def _member(*keys: str) -> Pattern:
@@ -74,7 +77,7 @@ def header(form: CallForm, template: str, name: Pattern | None = None) -> Patter
         found = pattern(template) + _object_start(form) + named
         if form.only_at_start:  # An answer in JSON may start in the same way.
             proof = _COMMA + _member(*form.arguments_keys)
-            return found + (proof if name else ahead(proof + literal("{")))
+            return found + (proof if name else ahead(proof + _ARGUMENTS_START))
         return found
     fields: Mapping[str, Pattern] = PLACEHOLDERS | ({"{name}": name} if name else {})
     found = pattern(template, fields)
@@ -82,22 +85,30 @@ def header(form: CallForm, template: str, name: Pattern | None = None) -> Patter
     if form.parameter:
         if "|" in template and not ends_in_name:  # Special tokens: prose does not spell those.
             return found
-        openers = [literal(templates.lead(opener)) for opener in form.parameter.open]
-        body = [*openers, *map(pattern, shortened(form.close))]
-        return found + ahead(SPACE + either(body if ends_in_name else [*body, ending(STOPPED)]))
+        parameter = either(literal(templates.lead(opener)) for opener in form.parameter.openers)
+        body = [parameter, *_closers(form)]
+        if not ends_in_name:
+            return found + ahead(SPACE + either([*body, ending(STOPPED)]))
+        spaced = pattern(template.replace("{name}", " {name}"), fields)
+        return either([found + ahead(SPACE + either(body)), spaced + ahead(SPACE + parameter)])
     if form.arguments == "python":
         return found + ahead(literal("(") + SPACE + either([KEYWORD, literal(")")]))
-    return found + ahead(SPACE + literal("{")) if ends_in_name else found
+    return found + ahead(SPACE + either([literal("{"), *_closers(form)])) if ends_in_name else found
 
 
 def unnamed_header(form: CallForm, template: str) -> Pattern:
     return pattern(template) + _object_start(form) + _member(*form.arguments_keys)
 
 
-def _start_call(variant: int) -> Action:
+def _start_call(variant: int, template: str = "") -> Action:
+    marker = templates.lead(template) or "{"
+
     def action(run: Run) -> None:
         form, name = run.format.calls[variant], run.captures.get("name", "")
-        if run.cut and run.text.endswith(name):  # Half a name is no call that a client could use.
+        if run.cut and run.text.endswith(name):  # Half a name could be another tool's whole one.
+            if name or marker in run.text:
+                run.signal(START, "", run.first_age)
+                end_call(run, "truncated")
             run.read_to(len(run.text))
             run.mode = "stopped"
             return
@@ -117,30 +128,48 @@ def _start_unnamed_call(variant: int) -> Action:
     return action
 
 
-def _call_rules(form: CallForm, variant: int, begin: str = "") -> Iterator[tuple[str, Rule]]:
-    """Each template that opens a call, with its rules."""
-    for template in (begin + opener for opener in form.open + form.also):
-        yield template, (header(form, template), _start_call(variant))
-        if form.object:
-            unnamed = unnamed_header(form, template) + ahead(literal("{"))
-            yield template, (unnamed, _start_unnamed_call(variant))
+def _call_rules(form: CallForm, variant: int, template: str) -> Iterator[Rule]:
+    yield header(form, template), _start_call(variant, template)
+    if form.object:
+        yield unnamed_header(form, template) + ahead(_ARGUMENTS_START), _start_unnamed_call(variant)
 
 
-def first_call_rules(format: Format, *, at_start: bool) -> list[Rule]:
-    rules = []
+def unmarked_call_rules(format: Format) -> list[Rule]:
+    """The calls that count only at the start of the answer."""
+    return [
+        (SPACE + found, action)
+        for variant, form in enumerate(format.calls)
+        if form.only_at_start
+        for template in form.first_openers
+        for found, action in _call_rules(form, variant, template)
+    ]
+
+
+def marked_call_rules(format: Format) -> list[Rule]:
+    """The first call after a marker, which may stand anywhere in content."""
+    rules: list[Rule] = []
     for variant, form in enumerate(format.calls):
-        for begin in form.begin if form.only_at_start == at_start else ():
-            for template, (found, action) in _call_rules(form, variant, begin):
-                # Once the marker is whole, a cut in the header must not show markup as content.
-                marked = framing(template) + starting(templates.lead(template))
-                rules.append((SPACE + found if at_start else marked + cuttable(found, CUT), action))
-            if not at_start and begin.rstrip().endswith("["):  # An empty list: no call is needed.
-                rules.append((framing(begin) + pattern(begin + form.end), goto("content")))
+        if form.only_at_start:
+            continue
+        for template in form.first_openers:
+            # Once the marker is whole, a cut in the header must not show markup as content.
+            marked = framing(template) + starting(templates.lead(template))
+            for found, action in _call_rules(form, variant, template):
+                rules.append((marked + cuttable(found, CUT), action))
+        for begin in form.begin:
+            if begin.rstrip().endswith("["):  # An empty list: no call is needed.
+                ends = [pattern(form.end), literal("]") + SPACE + ending()]
+                empty = framing(begin) + pattern(begin) + SPACE + either(ends)
+                rules.append((empty, goto("content")))
     return rules
 
 
 def _closers(form: CallForm) -> list[Pattern]:
     return [pattern(closer) for closer in shortened(form.close)]
+
+
+def end_of_turn(format: Format) -> Pattern:
+    return either(map(pattern, format.turn_end)) + SPACE + ending()
 
 
 def _no_arguments(run: Run) -> None:
@@ -152,7 +181,34 @@ def _arguments(context: Context) -> Mode:
     form = context.format.calls[context.variant]
     opener, mode = ("(", "keywords") if form.arguments == "python" else ("{", "value")
     rules: list[Rule] = [(BLANKS, ignore), (ahead(literal(opener)), goto(mode))]
-    return Mode([*rules, (ahead(either(_closers(form))), _no_arguments)], fail)
+    if form.arguments == "json":
+        rules.append((_QUOTE + ahead(chars('{"')), goto("encoded_arguments")))
+    after = _closers(form)
+    if not form.object:
+        after += [ending(STOPPED), end_of_turn(context.format)]
+        after += [header(form, opener) for opener in form.open]
+    return Mode([*rules, (ahead(either(after)), _no_arguments)], fail)
+
+
+def _emit_encoded(run: Run) -> None:
+    run.emit(ENCODED, run.matched)
+
+
+def _encoded_arguments(context: Context) -> Mode:
+    """`"arguments": "{\\"a\\": 1}"`, as models learn it from the OpenAI API."""
+    rules: list[Rule] = [
+        (_QUOTE, lambda run: run.ask(ASK_DECODED, "", 0, "await_decoded")),
+        (literal("\\") + chars("^"), _emit_encoded),
+        (chars(r"\x00-\x1f"), fail),
+    ]
+    return Mode(rules, fail, text=_emit_encoded)
+
+
+def _take_decoded(run: Run) -> None:
+    if run.answer:
+        run.mode = "object" if run.format.calls[run.variant].object else "closing"
+    else:
+        fail(run)
 
 
 def _name_last(run: Run) -> None:
@@ -187,7 +243,7 @@ def _object(context: Context) -> Mode:
     """The members of `{"name": ..., "arguments": ...}` that follow the first."""
     form = context.format.calls[context.variant]
     arguments = _COMMA + _member(*form.arguments_keys)
-    after = [*_closers(form), *map(pattern, filter(None, [form.end])), ending()]
+    after = [*_closers(form), *map(pattern, form.ends), ending()]
     rules: list[Rule] = [
         (arguments + literal("null"), ignore),
         (arguments, _enter_arguments),
@@ -217,7 +273,24 @@ def _closing(context: Context) -> Mode:
     if not form.close:
         return Mode([(NOTHING, _complete)])
     rules: list[Rule] = [(SPACE + cuttable(closer), _complete) for closer in _closers(form)]
+    if form.object:
+        rules.append((ahead(_next_object(form)), _complete_before_object))
     return Mode([*rules, (ahead(SPACE + chars(r'}\],"')), fail)], _complete)
+
+
+def _next_object(form: CallForm) -> Pattern:
+    """Another call inside the tags of the last."""
+    return maybe(_COMMA) + header(form, "")
+
+
+def _complete_before_object(run: Run) -> None:
+    _complete(run)
+    run.mode = "next_object"
+
+
+def _before_object(context: Context) -> Mode:
+    form = context.format.calls[context.variant]
+    return Mode([(_next_object(form), _start_call(context.variant))], goto("after_call"))
 
 
 def _leave_calls(framing: str = "") -> Action:
@@ -228,23 +301,35 @@ def _leave_calls(framing: str = "") -> Action:
 
 
 def _next_call_rules(context: Context) -> list[Rule]:
-    form = context.format.calls[context.variant]
-    before = SPACE + maybe(cuttable(pattern(form.separator), CUT)) + SPACE
-    rules = _call_rules(form, context.variant)
-    return [(before + cuttable(found, CUT), action) for _, (found, action) in rules]
+    """Forms that have the same wrapper may be mixed inside it."""
+    last = context.format.calls[context.variant]
+    separator = either([cuttable(pattern(last.separator.strip() or ","), CUT), literal(",")])
+    before = SPACE + maybe(separator) + SPACE
+    return [
+        (before + cuttable(found, CUT), action)
+        for variant, form in enumerate(context.format.calls)
+        if form is last or (last.end and (form.begin, form.end) == (last.begin, last.end))
+        for opener in form.openers
+        for found, action in _call_rules(form, variant, opener)
+    ]
 
 
 def _after_call(context: Context) -> Mode:
     format = context.format
     form = format.calls[context.variant]
-    ends = [either(map(pattern, format.turn_end)) + SPACE + ending(), ending()]
-    rules: list[Rule] = [(SPACE + either(ends), _leave_calls())]
-    if form.end:
-        closer = cuttable(either(map(pattern, shortened([form.end]))))
-        rules.append((SPACE + closer, _leave_calls(trailing(form.end))))
+    separator = form.separator.strip()
+    space = SPACE + maybe(literal(separator)) + SPACE if len(separator) == 1 else SPACE
+    rules: list[Rule] = [(space + either([end_of_turn(format), ending()]), _leave_calls())]
+    if form.ends:
+        end = cuttable(either(map(pattern, shortened(form.ends))))
+        rules.append((space + end, _leave_calls(trailing(form.end))))
+    if format.has_only_messages:  # The header of a message may start like that of a call.
+        message = cuttable(either(map(pattern, format.region_openers)), CUT)
+        rules.append((ahead(SPACE + message), _leave_calls()))
     rules += _next_call_rules(context)
-    if len(form.separator.strip()) > 1:
-        rules.append((SPACE + cuttable(pattern(form.separator)), _leave_calls()))
+    rules.append((SPACE + either(_closers(form)), ignore))  # A repeat.
+    if len(separator) > 1:
+        rules.append((SPACE + cuttable(pattern(separator)), _leave_calls()))
     return Mode(rules, _leave_calls())
 
 
@@ -257,14 +342,16 @@ def _malformed(context: Context) -> Mode:
     form = context.format.calls[context.variant]
     rules: list[Rule] = [(closer, _end_malformed) for closer in _closers(form)]
     resumes = [header(form, opener) for opener in form.open if form.arguments != "python"]
-    if len(form.end.strip()) > 1:
-        resumes.append(pattern(form.end))
+    resumes += [pattern(end) for end in form.ends if len(end.strip()) > 1]
     return Mode([*rules, (ahead(either(resumes)), _end_malformed)], _end_malformed, text=ignore)
 
 
 MODES: ModeTable = {
     "arguments": _arguments,
+    "encoded_arguments": _encoded_arguments,
+    "await_decoded": lambda context: Mode([], _take_decoded),
     "object": _object,
+    "next_object": _before_object,
     "closing": _closing,
     "after_call": _after_call,
     "malformed": _malformed,

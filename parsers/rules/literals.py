@@ -75,7 +75,7 @@ def scalar(word: str, lenient: bool) -> str | None:
         return constant
     if lenient and (number := _PYTHON_NUMBER.fullmatch(word)):
         sign, whole, point, fraction, exponent = number.groups("")
-        word = f"{sign}{whole or 0}{point}{fraction or '0' * len(point)}{exponent}"
+        word = f"{sign}{whole.lstrip('0') or 0}{point}{fraction or '0' * len(point)}{exponent}"
     return word if JSON_NUMBER.fullmatch(word) else None
 
 

@@ -1,8 +1,11 @@
 """Free text: reasoning, content, and the places between them."""
 
+from functools import partial
+
 from tokentape.parsers import templates
 from tokentape.parsers.format import Format
 from tokentape.parsers.machine import (
+    ASK_TOOL,
     CONTENT,
     DRAFT,
     REASONING,
@@ -17,8 +20,19 @@ from tokentape.parsers.machine import (
     goto,
     ignore,
 )
-from tokentape.parsers.patterns import SPACE, ending, literal
-from tokentape.parsers.rules.calls import first_call_rules
+from tokentape.parsers.patterns import (
+    CUT,
+    SPACE,
+    Pattern,
+    ahead,
+    chars,
+    cuttable,
+    either,
+    ending,
+    literal,
+    starting,
+)
+from tokentape.parsers.rules.calls import marked_call_rules, unmarked_call_rules
 from tokentape.parsers.rules.literals import BLANKS
 from tokentape.parsers.templates import framing, pattern, shortened, trailing
 
@@ -55,11 +69,11 @@ def _region_openers(format: Format) -> list[Rule]:
     rules = [
         (SPACE + pattern(template), _open_reasoning(variant, template))
         for variant, region in enumerate(format.reasoning)
-        for template in region.open + region.also
+        for template in region.openers
     ]
     if format.content:
         mode = "answer" if format.content.close else "content"
-        for template in format.content.open + format.content.also:
+        for template in format.content.openers:
             rules.append((SPACE + pattern(template), goto(mode, trailing(template))))
     return rules
 
@@ -69,15 +83,32 @@ def _turn_end(format: Format) -> list[Rule]:
     return [(framing(end) + pattern(end) + SPACE + ending(), ignore) for end in format.turn_end]
 
 
-def _between(context: Context) -> Mode:
+def _closer(template: str) -> Pattern:
+    """Once its first tag is whole, a cut in the rest must not show markup as text."""
+    return framing(template) + starting(templates.lead(template)) + cuttable(pattern(template), CUT)
+
+
+def _ask_tool(run: Run) -> None:
+    run.ask(ASK_TOOL, run.captures.get("name", ""), 0, "await_tool")
+
+
+def _take_tool(run: Run) -> None:
+    run.mode = "unmarked_call" if run.answer else "content"
+
+
+def _between(context: Context, *, json: bool = False) -> Mode:
     format = context.format
+    rules = unmarked_call_rules(format)
+    if json:  # The answer may have the very shape of a call, so only a tool's name makes it one.
+        rules = [(ahead(found), _ask_tool) for found, _ in rules]
+    rules += _region_openers(format)
     # A closer with nothing to close is a repeat, or answers a block that the prompt closed.
     strays = [region.close[0] for region in format.reasoning]
-    rules = first_call_rules(format, at_start=True) + _region_openers(format)
     rules += [(SPACE + pattern(stray), goto("between", trailing(stray))) for stray in strays]
-    if format.content and not format.content.optional:  # Here are only headers, and no text.
+    if format.has_only_messages:
         rules += [(SPACE + pattern(header), ignore) for header in format.turn_start]
-        rules.append((BLANKS, ignore))
+        headers = either(map(pattern, [*format.region_openers, *format.turn_start]))
+        rules += [(SPACE + cuttable(headers, CUT), goto("stopped")), (BLANKS, ignore)]
     return Mode(rules, goto("content"))
 
 
@@ -91,36 +122,57 @@ def _opened_reasoning(context: Context) -> Mode:
 def _reasoning(context: Context) -> Mode:
     format = context.format
     rules: list[Rule] = [
-        (framing(closer) + pattern(closer), _close_reasoning(closer))
+        (_closer(closer), _close_reasoning(closer))
         for closer in shortened(format.reasoning[context.variant].close)
     ]
     markers = [
-        templates.lead(begin + opener)
+        templates.lead(opener)
         for form in format.calls
         if not form.only_at_start
-        for begin in form.begin
-        for opener in form.open
+        for opener in form.first_openers
     ]
     rules += [(literal(marker), _draft) for marker in dict.fromkeys(markers) if marker[0] in "<["]
     return Mode(rules + _turn_end(format), text=_emit_reasoning)
 
 
-def _content(context: Context) -> Mode:
+def _emit_and_goto(mode: str) -> Action:
+    def action(run: Run) -> None:
+        _emit_content(run)
+        run.mode = mode
+
+    return action
+
+
+def _content(context: Context, *, json: bool = False) -> Mode:
     format = context.format
-    rules = first_call_rules(format, at_start=False)
-    if format.content and format.content.close:  # This text strayed outside the format's regions.
-        rules += _region_openers(format)
+    rules = marked_call_rules(format)
+    if format.has_only_messages and format.content and format.content.close:
+        rules += _region_openers(format)  # This text strayed outside the format's regions.
+    if json:
+        rules.append((literal('"'), _emit_and_goto("content_string")))
     return Mode(rules + _turn_end(format), text=_emit_content)
 
 
-def _answer(context: Context) -> Mode:
+def _answer(context: Context, *, json: bool = False) -> Mode:
     """Content that has its own markers. Only its closer ends it."""
     format = context.format
     rules: list[Rule] = [
-        (framing(closer) + pattern(closer), goto("between", trailing(closer)))
+        (_closer(closer), goto("between", trailing(closer)))
         for closer in shortened(format.content.close if format.content else ())
     ]
+    if json:
+        rules.append((literal('"'), _emit_and_goto("answer_string")))
     return Mode(rules + _turn_end(format), text=_emit_content)
+
+
+def _string(outside: str, context: Context) -> Mode:
+    """A string of a JSON answer, in which markers are data. A newline shows that it is none."""
+    rules: list[Rule] = [
+        (literal("\\") + chars(r'"\\'), _emit_content),
+        (literal('"'), _emit_and_goto(outside)),
+        (ahead(literal("\n")), goto(outside)),
+    ]
+    return Mode(rules, text=_emit_content)
 
 
 MODES: ModeTable = {
@@ -130,4 +182,13 @@ MODES: ModeTable = {
     "content": _content,
     "answer": _answer,
     "stopped": lambda context: Mode([], text=ignore),
+}
+JSON_ANSWER_MODES: ModeTable = {
+    "between": partial(_between, json=True),
+    "await_tool": lambda context: Mode([], _take_tool),
+    "unmarked_call": lambda context: Mode(unmarked_call_rules(context.format), goto("content")),
+    "content": partial(_content, json=True),
+    "content_string": partial(_string, "content"),
+    "answer": partial(_answer, json=True),
+    "answer_string": partial(_string, "answer"),
 }

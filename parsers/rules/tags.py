@@ -10,7 +10,7 @@ from functools import partial
 
 from tokentape.parsers import templates
 from tokentape.parsers.format import CallForm, Parameter
-from tokentape.parsers.json_types import ARRAY, OBJECT, STRING, hinted_types, scalar_fits
+from tokentape.parsers.json_types import ARRAY, BOOLEAN, OBJECT, STRING, hinted_types, scalar_fits
 from tokentape.parsers.machine import (
     ARGUMENTS,
     ASK_KEY,
@@ -27,7 +27,6 @@ from tokentape.parsers.machine import (
     ignore,
 )
 from tokentape.parsers.patterns import (
-    NOTHING,
     SPACE,
     STOPPED,
     Pattern,
@@ -37,16 +36,26 @@ from tokentape.parsers.patterns import (
     cuttable,
     either,
     ending,
+    gap,
     literal,
+    maybe,
     starting,
 )
-from tokentape.parsers.rules.calls import header
+from tokentape.parsers.rules.calls import end_of_turn, header
 from tokentape.parsers.rules.literals import BLANKS, MAX_NUMBER, PYTHON_CONSTANTS, escaped, scalar
 from tokentape.parsers.rules.outcomes import end_call, fail
 from tokentape.parsers.templates import framing, pattern, shortened, trailing
 
+MAX_LOOKAHEAD = 256
+
+_CONSTANTS = PYTHON_CONSTANTS | {"TRUE": "true", "FALSE": "false", "NULL": "null"}
+_BITS = {"1": "true", "0": "false"}
 _NUMBER = chars(r"0-9.+\-") + chars(r"0-9.eE+\-", 0, MAX_NUMBER - 1)
-_SCALAR = capture("scalar", either([*map(literal, PYTHON_CONSTANTS), _NUMBER]))
+_SCALAR = capture("scalar", either([*map(literal, _CONSTANTS), _NUMBER]))
+_ITEM_START = either([chars(r"""\]\[{("'0-9.+\-"""), *map(literal, PYTHON_CONSTANTS)])
+_LITERAL_START = either(
+    [literal("{") + SPACE + chars("""}"'"""), literal("[") + SPACE + _ITEM_START, literal('"')]
+)
 
 
 def _parts(context: Context) -> tuple[CallForm, Parameter]:
@@ -70,15 +79,43 @@ def _call_closer(form: CallForm, parameter: Parameter) -> Pattern:
     return either(options)
 
 
-def _after_value(form: CallForm, parameter: Parameter) -> Pattern:
-    openers = [literal(templates.lead(opener)) for opener in parameter.open]
-    next_parameter = cuttable(either(openers))
-    return SPACE + either([next_parameter, _call_closer(form, parameter)])
+def _parameter_start(parameter: Parameter) -> Pattern:
+    return either(literal(templates.lead(opener)) for opener in parameter.openers)
+
+
+def _next_parameter(parameter: Parameter) -> Pattern:
+    return literal(line_start(parameter)) + either(map(pattern, parameter.openers))
+
+
+def _after_call(context: Context) -> Pattern:
+    """What can only come once the call is over, whether or not it was closed."""
+    form, _ = _parts(context)
+    next_calls = [header(form, opener) for opener in form.openers]
+    return either([*next_calls, *map(pattern, form.ends), end_of_turn(context.format)])
+
+
+def _after_value(context: Context) -> Pattern:
+    form, parameter = _parts(context)
+    next_parameter = cuttable(_parameter_start(parameter))
+    return SPACE + either([next_parameter, _call_closer(form, parameter), _after_call(context)])
 
 
 def _value_closer(parameter: Parameter) -> Pattern:
     start = starting(parameter.close.strip()[:2])
     return framing(parameter.close) + start + cuttable(pattern(parameter.close), STOPPED)
+
+
+def _quoted_call_end(context: Context) -> Pattern:
+    """What would end the call, were it not that the value's closer comes soon after it."""
+    form, parameter = _parts(context)
+    call_end = either(map(pattern, shortened(form.close + form.ends)))
+    text = gap(MAX_LOOKAHEAD, without=map(templates.lead, form.openers + parameter.openers))
+    return call_end + ahead(text + pattern(parameter.close) + _after_value(context))
+
+
+def _quoted_closers(context: Context) -> Pattern:
+    close = _parts(context)[1].close
+    return framing(close) + pattern(close) + SPACE + _quoted_call_end(context)
 
 
 def _read_key(template: str) -> Action:
@@ -99,9 +136,10 @@ def _complete(run: Run) -> None:
 
 def _parameters(context: Context) -> Mode:
     form, parameter = _parts(context)
-    openers = sorted(parameter.open, key=lambda opener: -len(opener))
+    openers = sorted(parameter.openers, key=lambda opener: -len(opener))
     rules: list[Rule] = [(BLANKS, ignore), *((pattern(o), _read_key(o)) for o in openers)]
     rules.append((either([_call_closer(form, parameter), ending(STOPPED)]), _complete))
+    rules.append((ahead(_after_call(context)), _complete))
     return Mode(rules, fail)
 
 
@@ -111,14 +149,19 @@ def _start_string(run: Run) -> None:
 
 
 def _take_types(run: Run) -> None:
-    run.mode, run.types = "raw_start", int(run.captures["answer"])
+    run.mode, run.types = "raw_start", run.answer
     if run.types == STRING:
         _start_string(run)
 
 
 def _read_scalar(run: Run) -> None:
-    json = scalar(run.captures["scalar"], lenient=not run.types & STRING)
-    json = json or PYTHON_CONSTANTS.get(run.captures["scalar"])
+    word = run.captures["scalar"]
+    if run.types & STRING:
+        json = scalar(word, lenient=False) or PYTHON_CONSTANTS.get(word)
+    elif word in _BITS and run.types & BOOLEAN and not scalar_fits(word, run.types):
+        json = _BITS[word]
+    else:
+        json = scalar(word, lenient=True) or _CONSTANTS.get(word)
     if json is None or (run.types & STRING and not scalar_fits(json, run.types)):
         run.position = run.start
         _start_string(run)
@@ -129,27 +172,27 @@ def _read_scalar(run: Run) -> None:
     run.mode, run.types = "value_closer", 0
 
 
-def _start_container(run: Run) -> None:
+def _start_literal(run: Run) -> None:
     run.mode, run.types = "value", 0
 
 
 def _raw_start(context: Context) -> Mode:
     """A value that may be something other than a string."""
     form, parameter = _parts(context)
-    ends = [
-        _value_closer(parameter) + _after_value(form, parameter),
-        literal(line_start(parameter)) + either(map(pattern, parameter.open)),
-    ]
+    closer = _value_closer(parameter)
+    ends = [closer + _after_value(context), _next_parameter(parameter)]
     if context.types & STRING:  # Then white space is part of a string, and so may be a bracket.
-        space, container = NOTHING, goto("raw_text")
         brackets = "{" * bool(context.types & OBJECT) + "[" * bool(context.types & ARRAY)
+        rules: list[Rule] = [
+            (_SCALAR + ahead(either(ends)), _read_scalar),
+            (ahead(either(map(literal, brackets))), goto("raw_text")),
+        ]
     else:
-        space, container, brackets = SPACE, _start_container, "{["
-        ends = [SPACE + end for end in [*ends, _call_closer(form, parameter)]] + ends
-    rules: list[Rule] = [
-        (space + _SCALAR + ahead(either(ends)), _read_scalar),
-        (space + ahead(either(map(literal, brackets))), container),
-    ]
+        ends += [closer + SPACE + pattern(parameter.close), _call_closer(form, parameter)]
+        rules = [
+            (SPACE + _SCALAR + ahead(either([SPACE + either(ends), *ends])), _read_scalar),
+            (SPACE + ahead(_LITERAL_START), _start_literal),
+        ]
     return Mode(rules, _start_string)
 
 
@@ -179,7 +222,7 @@ def _ask_key(run: Run) -> None:
 
 
 def _take_key(run: Run) -> None:
-    if int(run.captures["answer"]):
+    if run.answer:
         _end_text(run)
     else:
         run.read_to(run.position + 1)
@@ -191,45 +234,53 @@ def _raw_text(context: Context, *, forgiving: bool) -> Mode:
     """A missing closer is forgiven only while the value has mentioned none."""
     form, parameter = _parts(context)
     rules: list[Rule] = [
-        (_value_closer(parameter) + ahead(_after_value(form, parameter)), _end_text)
+        (_quoted_closers(context), _mention_closer),
+        (_value_closer(parameter) + ahead(_after_value(context)), _end_text),
     ]
-    next_parameter = literal(line_start(parameter)) + either(map(pattern, parameter.open))
     if parameter.close_optional:
-        rules.append((ahead(next_parameter), _end_text))
+        rules.append((ahead(_next_parameter(parameter)), _end_text))
     elif forgiving:
-        rules.append((ahead(next_parameter), _ask_key))
+        rules.append((ahead(_next_parameter(parameter)), _ask_key))
     rules.append((quoted_call(form, parameter), _enter_example))
     if forgiving:
-        afterwards = [header(form, opener) for opener in form.open] + [ending(STOPPED)]
-        afterwards += [pattern(form.end)] if form.end else []
-        closer = framing(line_start(parameter)) + ahead(
-            either(map(pattern, form.close)) + SPACE + either(afterwards)
-        )
-        rules += [(closer, _end_text), (pattern(parameter.close), _mention_closer)]
+        call_closer = either(map(pattern, shortened(form.close)))
+        proof = call_closer + SPACE + either([_after_call(context), ending(STOPPED)])
+        before = framing(line_start(parameter))
+        rules.append((before + _quoted_call_end(context), _emit_text))
+        rules.append((before + ahead(proof), _end_text))
+        rules.append((pattern(parameter.close), _mention_closer))
     return Mode(rules, fail, text=_emit_text)
 
 
 def quoted_call(form: CallForm, parameter: Parameter) -> Pattern:
     """The start of a call with arguments, as a value that documents the format would hold."""
-    headers = [pattern(opener) for opener in form.open if opener.lstrip().startswith("<")]
-    first = either(literal(templates.lead(opener)) for opener in parameter.open)
-    return either(headers) + SPACE + first
+    headers = [pattern(opener) for opener in form.openers if opener.lstrip().startswith("<")]
+    return either(headers) + SPACE + _parameter_start(parameter)
 
 
 def _enter_example(run: Run) -> None:
     _emit_text(run)
-    run.mode = "example"
+    run.mode = "example" if "\n" in run.matched else "inline_example"
 
 
-def _example(context: Context) -> Mode:
-    """A call inside a value. Its closers are its own, or the value would be silently cut short."""
-    closers = either(map(pattern, shortened(_parts(context)[0].close)))
-    return Mode([(closers, _mention_closer)], fail, text=_emit_text)
+def _example(context: Context, *, inline: bool) -> Mode:
+    """A call inside a value. Its closers are its own, or the value would be silently cut short.
+
+    Prose may open one and never close it. If that is done within a line, then a closer with the
+    template's own newlines is the value's.
+    """
+    form, parameter = _parts(context)
+    rules: list[Rule] = [(either(map(pattern, shortened(form.close))), _mention_closer)]
+    if inline and line_start(parameter):
+        rules.append((_quoted_closers(context), _emit_text))
+        rules.append((literal(parameter.close) + ahead(_after_value(context)), _end_text))
+    return Mode(rules, fail, text=_emit_text)
 
 
 def _after_literal(context: Context) -> Mode:
     """A number, a constant or a container is whole, whether or not its closer follows."""
-    closer = SPACE + cuttable(pattern(_parts(context)[1].close))
+    close = pattern(_parts(context)[1].close)
+    closer = maybe(SPACE + close) + SPACE + cuttable(close)  # Models repeat it.
     return Mode([(closer, goto("parameters"))], goto("parameters"))
 
 
@@ -240,6 +291,7 @@ MODES: ModeTable = {
     "raw_start": _raw_start,
     "raw_text": partial(_raw_text, forgiving=True),
     "raw_text_with_closer": partial(_raw_text, forgiving=False),
-    "example": _example,
+    "example": partial(_example, inline=False),
+    "inline_example": partial(_example, inline=True),
     "value_closer": _after_literal,
 }

@@ -93,6 +93,7 @@ def _as_json(message: "Message", *, checked: bool) -> dict[str, Any]:
                 "status": call.status,
                 "marks": [mark for mark in call.marks if checked or mark != "undeclared"],
                 "faults": call.faults,
+                "unchecked_patterns": call.unchecked,
             }
             for call in message.calls
         ],

@@ -9,7 +9,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["tokentape"]):
-    from tests.parsers.support import cut, markers, parse
+    from tests.parsers.support import JSON_ANSWER, cut, markers, parse
     from tests.parsers.test_properties import DEBRIS
     from tokentape.parsers import format_names, load_format, machine, templates
 
@@ -38,12 +38,11 @@ def check(data):
     text = "".join(chr(b) if b < 128 else words[(b - 128) % len(words)] for b in data[2:])
     stop = "length" if flags & 1 else "stop"
     prompt = format.reasoning[0].open[0] if flags & 2 and format.reasoning else ""
-    whole = parse(format, text, stop, prompt=prompt)
+    options = {"prompt": prompt, "response_format": JSON_ANSWER if flags & 24 == 24 else None}
+    whole = parse(format, text, stop, **options)
     pieces = cut(text, random.Random(flags), 0.1)
-    assert parse(format, pieces, stop, prompt=prompt, restore=flags & 4) == whole, (
-        format.name,
-        pieces,
-    )
+    cut_up = parse(format, pieces, stop, restore=flags & 4, **options)
+    assert cut_up == whole, (format.name, stop, options, pieces)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import orjson
 from tokentape.parsers import Parser, format_names, load_format
 
 TOOL_FORMATS = [name for name in format_names() if load_format(name).has_tools]
+JSON_ANSWER = {"type": "json_object"}
 
 
 def tool(name, /, required=(), strict=None, **properties):
@@ -157,6 +158,12 @@ def write_calls(format, form, calls, rng):
         header = form.separator + opener.lstrip() if texts and form.separator else opener
         texts.append(fill(header + before, name) + write_arguments(form, arguments, rng) + after)
     return begin + between.join(texts) + closer + (form.end if begin else "")
+
+
+def written(name, *calls):
+    """These calls, in the format's usual spelling."""
+    format = load_format(name)
+    return write_message(format, format.calls[0], "", "", calls, Canonical())
 
 
 def write_message(format, form, reasoning, content, calls, rng):

@@ -14,7 +14,8 @@ def formats_table():
     rows = ["| Format | Models | Reasoning | Tools | Arguments |", "|---|---|---|---|---|"]
     for format in map(load_format, format_names()):
         names = {"json": "JSON", "python": "Python", "bare_keys": "bare keys"}
-        syntaxes = ["tags" if form.parameter else names[form.arguments] for form in format.calls]
+        forms = [form for form in format.calls if not form.read_only]
+        syntaxes = ["tags" if form.parameter else names[form.arguments] for form in forms]
         flags = ["yes" if has else "no" for has in (format.has_reasoning, format.has_tools)]
         cells = [f"`{format.name}`", format.models, *flags, ", ".join(dict.fromkeys(syntaxes))]
         rows.append(f"| {' | '.join(cells)} |")

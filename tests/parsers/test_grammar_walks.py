@@ -45,7 +45,8 @@ everywhere = pytest.mark.parametrize(
 def walks(format, special, rounds=ROUNDS, **request):
     words = vocabulary(format, special)
     grammar = build_grammar(format, special_tokens=words.special, **request)
-    options = {key: request[key] for key in ("tools", "tool_choice", "prompt") if key in request}
+    shared = request.keys() & {"tools", "tool_choice", "prompt", "response_format"}
+    options = {key: request[key] for key in shared}
     ended = 0
     for seed in range(rounds * 5):
         if (pieces := words.walk(grammar, random.Random(seed))) is not None:
@@ -104,7 +105,7 @@ def test_the_default_grammar_lets_the_model_write_what_it_would(format, special)
     thought = "Is a < b?\nYes." if loaded.reasoning else ""
     calls = [("get_weather", {"city": "Oslo <b>", "days": 2}), ("ping", {})]
     calls.append(("save", {"flag": True, "items": [1, "a"]}))
-    for form in loaded.calls:
+    for form in (form for form in loaded.calls if not form.read_only):
         said = "" if form.only_at_start else "One [moment] <please>."
         for content, made in [('{"name": "Rex", "legs": [4]}', []), (said, calls), ("", calls[:1])]:
             text = write_message(loaded, form, thought, content, made, Canonical())

@@ -1,37 +1,35 @@
 """What the parser promises beside the message: facts, limits, stop strings and state."""
 
 import json
+import random
 import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.parsers.support import (
     TOOL_FORMATS,
     TOOLS,
-    Canonical,
+    cut,
     parse,
     parse_any_way,
     tool,
-    write_message,
+    written,
 )
 from tokentape.parsers import (
     PARSER_VERSION,
     Parser,
     buffers,
     drafts,
-    load_format,
     machine,
     parse_message,
 )
+from tokentape.parsers.packing import unpack
 
 
 def hermes(arguments, name="get_weather"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-def written(name, *calls):
-    format = load_format(name)
-    return write_message(format, format.calls[0], "", "", calls, Canonical())
 
 
 CALL = hermes('{"city": "Oslo"}')
@@ -49,6 +47,9 @@ CALL = hermes('{"city": "Oslo"}')
         '{"days": [1}}',
         '{"days": 1}}',
         "[1]",
+        '"[1]"',
+        '"{city}"',
+        json.dumps('{"a": ' + "[" * 200 + "]" * 200 + "}"),
         '{"a": ' + "[" * 200 + "]" * 200 + "}",
     ],
 )
@@ -62,9 +63,31 @@ def test_a_response_with_no_whole_call_does_not_finish_with_tool_calls():
     assert parse("hermes", hermes("{x}")).finish_reason == "stop"
 
 
-def test_a_cut_inside_a_header_shows_neither_markup_nor_half_a_name():
-    parsed = parse_any_way("hermes", 'So.\n<tool_call>\n{"name": "get_wea', "length")
-    assert (parsed.content, parsed.calls) == ("So.", [])
+@pytest.mark.parametrize("name", sorted(set(TOOL_FORMATS) - {"llama3_json", "pythonic"}))
+def test_a_call_cut_inside_its_name_is_marked_and_has_no_name(name):
+    text = written(name, ("ping", {}), ("get_weather", {}))
+    for index, half in enumerate(["pi", "get_wea"]):
+        parsed = parse_any_way(name, text[: text.index(half) + len(half)], "length")
+        assert (parsed.content, parsed.calls[index:]) == ("", [["", "", "truncated"]])
+        assert parse(name, text[: text.index(half) + 2], "length").parser.call(index).marks == (
+            "truncated",
+        )
+
+
+def test_so_is_a_call_cut_in_arguments_that_come_before_its_name():
+    parsed = parse_any_way("hermes", 'So.\n<tool_call>\n{"arguments": {"a": "b', "length")
+    assert (parsed.content, parsed.calls) == ("So.", [["", "", "truncated"]])
+
+
+@pytest.mark.parametrize("name", ["harmony", "beam"])
+def test_a_cut_between_two_messages_shows_no_markup_and_no_call(name):
+    thought, header = (
+        "<|channel|>analysis<|message|>Hm<|end|>",
+        "<|start|>assistant<|channel|>final",
+    )
+    for size in range(len(header)):
+        parsed = parse(name, thought + header[:size], "length")
+        assert (parsed.reasoning, parsed.content, parsed.calls) == ("Hm", "", [])
 
 
 @pytest.mark.parametrize("name", ["hermes", "pythonic"])
@@ -78,6 +101,13 @@ def test_half_a_surrogate_pair_is_replaced(name):
     [
         ({"type": "integer"}, " 3.0 ", 3),
         ({"type": "integer"}, "three", "three"),
+        ({"type": "integer"}, "007", 7),
+        ({"type": "integer"}, '"3"', "3"),
+        ({"type": "boolean"}, "TRUE", True),
+        ({"type": "boolean"}, "0", False),
+        ({"type": ["boolean", "integer"]}, "0", 0),
+        ({"type": ["string", "boolean"]}, "TRUE", "TRUE"),
+        ({"type": "array"}, "[a, b]", "[a, b]"),
         ({"type": "number"}, "1e3", 1000.0),
         ({"type": "boolean"}, "False", False),
         ({"type": "string", "nullable": True}, "None", None),
@@ -268,6 +298,11 @@ class TestCaps:
         values = [arguments["either"] for _, arguments in parse_any_way("qwen3_xml", text).complete]
         assert values == ["[1, 2, 3, 4]", [1]]
 
+    def test_encoded_arguments_too_long_to_hold(self, monkeypatch):
+        monkeypatch.setattr(buffers, "MAX_ENCODED", 10)
+        text = hermes(json.dumps('{"city": "Oslo"}')) + hermes('"{}"', "ping")
+        assert parse_any_way("hermes", text).statuses == ["malformed", "complete"]
+
     def test_a_draft_too_long_to_hold(self, monkeypatch):
         monkeypatch.setattr(drafts, "MAX_DRAFT", 40)
         assert parse_any_way("qwen3", "<think>" + CALL).reasoning == CALL
@@ -291,7 +326,24 @@ def test_a_snapshot_holds_no_emitted_text_and_no_schema():
     described = tool("f", v={"type": "integer", "description": "secret"})
     parser = Parser("qwen3_xml", tools=[described])
     parser.feed("<think>secret</think>secret<function=f><parameter=k>secret")
-    assert b"secret" not in parser.snapshot()
+    snapshot = parser.snapshot()
+    assert b"secret" not in snapshot + unpack(json.loads(snapshot)["tools"])
+
+
+def test_threads_that_share_and_forget_steps_get_what_each_would_alone(monkeypatch):
+    def job(seed):
+        rng = random.Random(seed)
+        call = ("write_file", {"path": str(seed), "content": str(rng.random()) * 9})
+        return parse("qwen3_xml", cut(written("qwen3_xml", call, call), rng)).complete == [call] * 2
+
+    monkeypatch.setattr(machine, "MAX_REMEMBERED_STEPS", 200)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(job, range(60)))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_a_snapshot_of_another_version_is_refused():

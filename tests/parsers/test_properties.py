@@ -6,41 +6,13 @@ import random
 
 import pytest
 
-from tests.parsers.support import TOOL_FORMATS, cut, markers, parse, write_message
+from tests.parsers.support import JSON_ANSWER, TOOL_FORMATS, cut, markers, parse, write_message
 from tokentape.parsers import format_names, load_format
 
 ROUNDS = int(os.getenv("TOKENTAPE_TEST_ROUNDS", "25"))
-WORDS = [
-    "it",
-    "a < b",
-    "x\n\ny",
-    "café",
-    "北",
-    "😀",
-    '"',
-    "'",
-    "\\",
-    "{",
-    "}",
-    "]",
-    "\t",
-    "null",
-    ",",
-]
-DEBRIS = ["{", "}", "[", "]", "(", ")", '"', "'", ":", ",", "\\", "\\u", "\\ud83d", "\ud83d", "\n"]
-DEBRIS += [
-    " ",
-    "1",
-    "-0.5e3",
-    "true",
-    "None",
-    "x",
-    '"city"',
-    "city=",
-    '"name"',
-    '"arguments"',
-    "\0",
-]
+WORDS = ["it", "a < b", "x\n\ny", "café", "null", *"北😀\"'\\{}]\t,"]
+DEBRIS = [*"{}[]()\"':,\\\ud83d\n 1x\0", "\\u", "\\ud83d", "-0.5e3", "true", "None"]
+DEBRIS += ['"city"', "city=", '"name"', '"arguments"', '"{', '\\"']
 
 
 def prose(rng):
@@ -126,7 +98,9 @@ def test_a_cut_output_gives_a_beginning_of_the_message_and_no_false_call(name):
             assert part.finish_reason == "length"
             assert "malformed" not in part.statuses, (seed, text[:size])
             assert part.complete == whole.complete[: len(part.complete)], (seed, text[:size])
-            assert [c[0] for c in part.calls] == [c[0] for c in whole.calls[: len(part.calls)]]
+            assert len(part.calls) <= len(whole.calls), (seed, text[:size])
+            for (seen, _, status), (meant, _, _) in zip(part.calls, whole.calls, strict=False):
+                assert seen == meant or (seen, status) == ("", "truncated"), (seed, text[:size])
 
 
 def mangled(rng, name):
@@ -146,6 +120,7 @@ def test_any_text_parses_and_the_pieces_never_matter(name):
         text, stop = mangled(rng, name), rng.choice(["stop", "length"])
         reasoning = load_format(name).reasoning
         prompt = reasoning[0].open[0] if reasoning and rng.random() < 0.3 else ""
-        whole = parse(name, text, stop, prompt=prompt)
+        options = {"prompt": prompt, "response_format": JSON_ANSWER if seed % 5 == 0 else None}
+        whole = parse(name, text, stop, **options)
         pieces = cut(text, rng)
-        assert parse(name, pieces, stop, prompt=prompt, restore=seed % 2) == whole, (seed, pieces)
+        assert parse(name, pieces, stop, restore=seed % 2, **options) == whole, (seed, pieces)

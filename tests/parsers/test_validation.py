@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from tests.parsers.support import TOOLS, tool
-from tokentape.parsers import GrammarError, build_grammar, schema_faults
+from tests.parsers.support import TOOLS, tool, written
+from tokentape.parsers import GrammarError, build_grammar, parse_message, schema_faults
 
 
 @pytest.mark.parametrize(
@@ -80,3 +80,11 @@ def test_a_remote_reference_is_never_fetched():
             build_grammar("hermes", tools=tools, special_tokens={})
         server.shutdown()
     assert faults and not fetched
+
+
+def test_a_pattern_that_cannot_be_checked_is_reported_and_faults_nothing():
+    keyed = {"patternProperties": {"^(?!s)": {"type": "integer"}}}
+    tools = [tool("f", v={"pattern": "^(?!b)"}, w=keyed, x={"pattern": "^a"})]
+    text = written("hermes", ("f", {"v": "b", "w": {"s": "text"}}))
+    (call,) = parse_message("hermes", [text], tools=tools).calls
+    assert (call.faults, call.unchecked) == ((), ("^(?!b)", "^(?!s)"))
