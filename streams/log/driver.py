@@ -33,6 +33,8 @@ SNAPSHOT_SECONDS = 1.0
 RETRY_SECONDS = 0.5
 QUIET_SECONDS = 5.0
 """After this long with no delivery, ask the log: the last entry may be the one that was dropped."""
+LOOK_AHEAD_SECONDS = 0.1
+"""While the host works through old entries, as after a takeover, new ones are read this often."""
 STOP_SECONDS = 1.0
 """How long a last snapshot may hold up a handover."""
 INBOX_BYTES = 4 << 20
@@ -67,7 +69,7 @@ class PartitionDriver:
         self._stopping = False
         self._offset = 0
         self._saved_offset = 0
-        self._save_at = 0.0
+        self._save_at = self._look_at = 0.0
         self._was_oversized = False
         self._is_waiting = False
 
@@ -119,11 +121,18 @@ class PartitionDriver:
                     if self._load().offset > self._offset:
                         return  # Another owner got further meanwhile: adopt its snapshot.
                     await self._read_up_to(fold, end)
-                elif self._inbox and (entry := self._take()).offset == self._offset:
-                    await self._apply(fold, entry)
+                elif self._inbox:
+                    await self._take_delivery(fold)
             await self._save(fold)
         finally:
             await fold.close()
+
+    async def _take_delivery(self, fold: Fold) -> None:
+        if (entry := self._take()).offset == self._offset:
+            await self._apply(fold, entry)
+        elif _now() >= self._look_at:
+            await self._read_up_to(fold, await self._end())
+            self._look_at = _now() + LOOK_AHEAD_SECONDS
 
     async def _wait(self, fold: Fold) -> bool:
         """Wait for a delivery or for the next snapshot. False if all stayed quiet."""
