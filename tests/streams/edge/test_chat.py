@@ -149,6 +149,13 @@ def test_a_cut_or_malformed_call_finishes_with_length(http, output, fields):
     assert chunks(http, say(output), **fields)[-1]["choices"][0]["finish_reason"] == "length"
 
 
+def test_a_call_cut_before_its_name_is_left_out(http):
+    reply = create(http, say('<tool_call>\n{"name": "' + "weather" * 9), api="chat", max_tokens=9)
+    [choice] = reply["choices"]
+    assert ("tool_calls" in choice["message"], choice["finish_reason"]) == (False, "length")
+    assert not choice["message"]["content"]
+
+
 def test_a_failure_raises_streaming_or_not(client):
     asked = {"model": MODEL, "messages": user(say("So far" + FAIL))}
     with pytest.raises(openai.InternalServerError, match="The script failed"):
