@@ -20,7 +20,7 @@ def opening(format: Format, prompt: str) -> Opening:
     if not format.reasoning and not format.content:
         return Opening("start")
     start = -1
-    for header in format.turn_start:
+    for header in map(str.rstrip, format.turn_start):
         if (found := prompt.rfind(header, max(start - len(header), 0))) >= 0:
             start = max(start, found + len(header))
     if start < 0:
@@ -44,7 +44,8 @@ def _opening(format: Format, tail: str, whole_turn: bool) -> Opening:
                 return Opening("after_reasoning", 0, _unwritten(closer, tail))
 
     # What is left is a turn that the client began for the model to continue, or none.
-    turn = tail.strip() if whole_turn else ""
+    is_over = any(end in tail for end in format.turn_end)  # The new turn has no header we know.
+    turn = tail.strip() if whole_turn and not is_over else ""
     for index, region in enumerate(format.reasoning):
         opened = any(turn.startswith(opener.strip()) for opener in region.open)
         if opened and not any(closer.strip() in turn for closer in region.close):

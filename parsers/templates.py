@@ -22,7 +22,7 @@ from tokentape.parsers.patterns import (
 
 MAX_NAME = 256
 
-NAME = chars(r"\w") + chars(r"""^\s<>"'`(){}\[\],=|\\""", 0, MAX_NAME - 1)
+NAME = chars(r"\w$@\-") + chars(r"""^\s<>"'`(){}\[\],=|\\""", 0, MAX_NAME - 1)
 KEY = chars(r'^<>"\n', 1, MAX_NAME)
 _WORD = chars(r"\w.:\-", 0, 64)
 PLACEHOLDERS = {

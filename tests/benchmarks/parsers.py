@@ -14,7 +14,7 @@ from pathlib import Path
 from tokenizers.decoders import DecodeStream
 
 from tests.benchmarks.workloads import TOOLS, encode, tokenizer
-from tests.parsers.support import write_message
+from tests.parsers.support import tool, write_message, written
 from tokentape.parsers import Parser, load_format
 from tokentape.parsers.rules import machine_for
 
@@ -26,6 +26,10 @@ FAMILIES = {
     "bare keys": "gemma4",
     "Python": "pythonic",
 }
+WORDS = ["get", "list", "create", "update", "delete", "search", "read", "write", "user", "file", "issue", "repo", "branch", "order"]
+WORDS += (
+    ["invoice", "customer", "page", "query", "limit", "path", "id", "name", "status", "owner", "title", "body", "cursor", "date"]
+)
 SIZES = (2_000, 20_000, 200_000)
 
 
@@ -64,6 +68,28 @@ def largest_state(name, pieces):
     return largest
 
 
+def many_tools(count):
+    rng = random.Random(count)
+
+    def parameters():
+        kinds = ["string", "string", "integer", "boolean"]
+        return {"_".join(rng.sample(WORDS, rng.choice([1, 2]))): kind for kind in kinds}
+
+    return [tool("_".join(rng.sample(WORDS, 3)), **parameters()) for _ in range(count)]
+
+
+def print_cost_of_tools():
+    print("\ntools  format     snapshot  making a parser")
+    for tools in map(many_tools, (20, 50, 100)):
+        for name in ("qwen3", "qwen3_xml"):
+            start = time.process_time()
+            for _ in range(1000):
+                parser = Parser(name, tools=tools)
+            spent = (time.process_time() - start) * 1000
+            parser.feed(written(name, (tools[0]["function"]["name"], {"a": "@"})).split("@")[0])
+            print(f"{len(tools):5}  {name:11}{len(parser.snapshot()):6} B{spent:14.0f} us")
+
+
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     texts = {size: source(size, 0) for size in SIZES}
@@ -84,6 +110,7 @@ def main():
             cells.append(f"{costs[0]:.2f} / {costs[1]:.2f}")
         state = largest_state(name, outputs[-1])
         print(f"{family:17}{name:11}" + "".join(f"{c:>14}" for c in cells) + f"{state:>13} B")
+    print_cost_of_tools()
 
 
 if __name__ == "__main__":

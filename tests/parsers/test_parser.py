@@ -155,6 +155,13 @@ def test_a_whole_call_inside_a_value_is_data(name):
     assert parse_any_way(name, written(name, call)).complete == [call]
 
 
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_tool_may_have_an_odd_name(name):
+    names = ["$web_search", "-x", "2fa", "a.b-c__d", "mcp:git/log", "天气"]
+    calls = [(odd, {"a-b": "c"}) for odd in names]
+    assert parse(name, written(name, *calls)).complete == calls
+
+
 def test_calls_and_reasoning_know_their_tokens():
     thought = ["<", "think>", "\n", "Caf", "", "é", "\n</", "think>"]
     first = ["<tool", "_call>", '{"name": "ping"', "}", "</tool", "_call>"]
@@ -250,6 +257,8 @@ class TestCallsInUnclosedReasoning:
         ("qwen3", "<|im_start|>assistant\n<think>\n", "<think>\na</think>b", "a", "b"),
         ("qwen3", "<|im_start|>assistant\n<think>\n" + "So " * 99, "a</think>b", "a", "b"),
         ("qwen3", "<|im_start|>assistant\nThe tag is", " <think>", "", " <think>"),
+        ("qwen3", "<|im_start|>assistant\nHi<|im_start|>assistant", "<think>a</think>b", "a", "b"),
+        ("glm47", "<|assistant|><think>x<|observation|>19", "<think>a</think>b", "a", "b"),
         ("deepseek_v3", "<｜Assistant｜><think>x<｜tool▁outputs▁end｜>", "a", "", "a"),
         ("beam", "<|start|>assistant<|channel|>analysis<|message|>", "a<|end|>", "a", ""),
         ("beam", "<|start|>assistant<|channel|>final<|message|>So", " a<|end|>", "", " a"),
