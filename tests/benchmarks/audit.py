@@ -149,17 +149,19 @@ def run(*arguments, output, edge):
     return time.monotonic() - began, cpu, own_peak >> 20, edge_peak >> 20
 
 
-def search(url, *_):
+def search(url, _, edge):
     with httpx.Client(base_url=url, timeout=60) as client:
         for name, query in QUERIES.items():
-            times = []
-            for _ in range(11):
+            times, cpu = [], sum(edge.cpu_times()[:2])
+            for _ in range(21):
                 began = time.perf_counter()
                 reply = client.get("/v1/audit/calls", params=query).raise_for_status()
                 times.append(1000 * (time.perf_counter() - began))
+            cpu = 1000 * (sum(edge.cpu_times()[:2]) - cpu) / len(times)
             print(
                 f"{name:32} {len(reply.json()['data']):5} rows  first {times[0]:6.1f} ms  "
-                f"median {statistics.median(times):6.1f} ms  worst {max(times):6.1f} ms"
+                f"median {statistics.median(times):6.1f} ms  worst {max(times):6.1f} ms  "
+                f"edge CPU {cpu:5.1f} ms"
             )
 
 
