@@ -80,6 +80,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--vllm-threads", type=int, nargs="+", default={max(1, cores - 1), cores})
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no server is left behind.
 
     def run(name, starting):
         with starting as url:
