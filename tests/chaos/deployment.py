@@ -50,7 +50,7 @@ class Deployment:
     def tracebacks(self):
         """No fault should reach a role as an exception that it does not expect."""
         return [
-            Anomaly("traceback", role.output.name, role.printed().rpartition("Traceback")[2][-400:])
+            Anomaly("traceback", role.output.name, role.printed().rpartition("Traceback")[2][:400])
             for role in self.cluster.roles
             if "Traceback" in role.printed()
         ]
@@ -59,11 +59,12 @@ class Deployment:
         """The run's truth and its anomalies. Records and snapshots get some time to catch up."""
         deadline = asyncio.get_running_loop().time() + SETTLE_SECONDS
         while True:
+            is_last = asyncio.get_running_loop().time() > deadline
             evidence = await self.evidence()
             evidence.histories = clients.histories
             truth = Truth(evidence.tapes)
             anomalies = clients.anomalies + check(evidence, tell, truth)
-            if not anomalies or asyncio.get_running_loop().time() > deadline:
+            if is_last or not anomalies:
                 return truth, anomalies + self.tracebacks()
             await asyncio.sleep(1)
 

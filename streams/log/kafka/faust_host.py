@@ -7,6 +7,7 @@ acks or commits, which may repeat or skip events: the driver goes by the snapsho
 import asyncio
 import logging
 import tempfile
+from contextlib import suppress
 from typing import Any
 
 import faust
@@ -14,6 +15,7 @@ import mode
 from faust.app.base import BootStrategy
 from faust.types import StreamT
 from faust.types.auth import CredentialsT
+from mode.threads import ServiceThread, WorkerThread
 
 from tokentape.streams.log.base import Entry, FoldSpec, Log, Topic
 from tokentape.streams.log.driver import FoldDriver
@@ -35,6 +37,10 @@ _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 3.0
 
 
+# A rebalance can overtake Faust's seek. It then seeks again, but never looks at the first one.
+logging.getLogger("asyncio").addFilter(lambda record: "perform_seek" not in record.getMessage())
+
+
 class _ConsumerOnly(BootStrategy):
     """Faust's producer is not idempotent and hides failed writes, so the log writes instead."""
 
@@ -44,6 +50,21 @@ class _ConsumerOnly(BootStrategy):
         """Faust's monitor does work for every event, and nobody reads it."""
         self.app.sensors.remove(self.app.monitor)
         return []
+
+
+class _ConsumerThread(WorkerThread):
+    """Faust's own blocks the event loop until it ends, and in a rebalance waits for that loop."""
+
+    def __init__(self, service: ServiceThread) -> None:
+        super().__init__(service)
+        self.daemon = True
+
+    def run(self) -> None:
+        with suppress(RuntimeError):  # Its loop was stopped under it.
+            super().run()
+
+    def stop(self) -> None:
+        pass
 
 
 class FaustHost:
@@ -82,6 +103,9 @@ class FaustHost:
             loop=asyncio.get_running_loop(),
         )
         app.boot_strategy = _ConsumerOnly(app)
+        consumer: Any = app.consumer
+        self._thread = consumer._thread
+        self._thread.Worker = _ConsumerThread
         self._table = app.Table(
             "snapshots",
             key_type=bytes,
@@ -128,8 +152,16 @@ class FaustHost:
 
     async def _stop(self, living: asyncio.Task[Any]) -> None:
         stopping = asyncio.create_task(self.app.stop())
-        await asyncio.wait([stopping], timeout=_STOP_SECONDS)
-        living.cancel()
+        try:
+            await asyncio.wait([stopping], timeout=_STOP_SECONDS)
+        finally:
+            stopping.cancel()
+            living.cancel()
+            # If Faust could not leave its group, it must at least stop sending heartbeats.
+            loop = self._thread.thread_loop
+            loop.set_exception_handler(lambda *_: None)
+            with suppress(RuntimeError):  # It is closed already.
+                loop.call_soon_threadsafe(loop.stop)
 
     async def _agent(self, stream: StreamT[bytes]) -> None:
         async for event in stream.events():
@@ -159,8 +191,7 @@ class FaustHost:
 
     def _set_poll(self, ms: int) -> None:
         # Faust has no setting for either. The second only wakes the fetcher to look around.
-        consumer: Any = self.app.consumer
-        fetcher = consumer._thread._consumer._fetcher
+        fetcher = self._thread._consumer._fetcher
         fetcher._fetch_max_wait_ms, fetcher._fetcher_timeout = ms, IDLE_POLL_MS / 1000
 
     async def _on_recovered(self) -> None:

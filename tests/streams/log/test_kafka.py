@@ -15,6 +15,7 @@ from aiokafka.consumer import fetcher
 from tests.streams.log.certificates import write_certificate
 from tests.streams.log.helpers import EVENTS, STATES, Collectors, held, running, until
 from tests.support.kafka import new_broker, require_kafka, unique_prefix
+from tests.support.service import ROOT
 from tokentape.infra.kafka.broker import free_port
 from tokentape.schemas.base import OperatorError
 from tokentape.schemas.settings import LogSettings
@@ -128,6 +129,29 @@ async def test_faust_polls_briefly_and_commits_so_that_lag_shows(log, log_settin
         await until(lambda: waits[-1] == faust_host.IDLE_POLL_MS)
     await admin.close()
     assert set(waits) == {faust_host.BUSY_POLL_MS, faust_host.IDLE_POLL_MS}
+
+
+def test_a_process_exits_even_if_faust_hangs_while_it_stops(log_settings):
+    program = f"""
+import threading, uvloop, asyncio, aiokafka
+from tests.streams.log.helpers import *
+from tokentape.schemas.settings import LogSettings
+from tokentape.streams.log.connect import open_log
+from tokentape.streams.log.kafka import faust_host
+faust_host._STOP_SECONDS = 0.5
+aiokafka.AIOKafkaConsumer.stop = lambda self: asyncio.Future()
+async def main():
+    settings = LogSettings(kafka="{log_settings.kafka}", topic_prefix="{unique_prefix()}")
+    async with open_log(settings) as log:
+        await log.ensure(EVENTS, 1)
+        folds = Collectors()
+        async with running(log.run(folds.spec)):
+            await until(folds.values)
+            [thread] = [t for t in threading.enumerate() if hasattr(t, "service")]
+        await until(lambda: not thread.is_alive())
+uvloop.run(main())
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120, cwd=ROOT)
 
 
 def test_a_connection_that_was_just_reset_is_replaced(log_settings):
