@@ -49,6 +49,8 @@ def parse(
     declared = _read_tools(tools) if tools else [{"function": {"name": ""}}]
     options: dict[str, Any] = {"prompt": prompt, "tools": declared, "tool_choice": tool_choice}
     text = _read(file)
+    if text.count("\r\n") == text.count("\n"):  # An editor's doing. A model's would be in a value.
+        text = text.replace("\r\n", "\n")
     if events:
         parser = Parser(loaded, **options)
         for kind, index, piece in parser.feed(text) + parser.finish(stop_reason):

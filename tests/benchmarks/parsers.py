@@ -26,10 +26,9 @@ FAMILIES = {
     "bare keys": "gemma4",
     "Python": "pythonic",
 }
-WORDS = ["get", "list", "create", "update", "delete", "search", "read", "write", "user", "file", "issue", "repo", "branch", "order"]
-WORDS += (
-    ["invoice", "customer", "page", "query", "limit", "path", "id", "name", "status", "owner", "title", "body", "cursor", "date"]
-)
+WORDS = ["get", "list", "create", "update", "delete", "search", "read", "write", "user", "file"]
+WORDS += ["issue", "repo", "branch", "order", "invoice", "customer", "page", "query", "limit"]
+WORDS += ["path", "id", "name", "status", "owner", "title", "body", "cursor", "date"]
 SIZES = (2_000, 20_000, 200_000)
 
 

@@ -34,6 +34,12 @@ def test_it_checks_a_files_calls_against_a_requests_tools(tmp_path):
     assert message["tool_calls"][0]["faults"] == ["$: 'city' is a required property"]
 
 
+def test_a_file_saved_on_windows_reads_alike_but_a_models_own_line_ends_are_kept(tmp_path):
+    (tmp_path / "out.txt").write_text("<think>\n" + OUTPUT, newline="\r\n")
+    assert run(tmp_path / "out.txt") == run(text="<think>\n" + OUTPUT)
+    assert json.loads(run(text=b"a\r\nb\n"))["content"] == "a\r\nb\n"
+
+
 def test_it_prints_events():
     lines = run("--events", "--stop-reason", "length", text=OUTPUT[:-16]).splitlines()
     assert json.loads(lines[-1]) == {"kind": "call_end", "index": 0, "text": "truncated"}
