@@ -1,6 +1,7 @@
 """Batches and parked calls, for people."""
 
 import json
+import sys
 import time
 from collections.abc import Sequence
 from datetime import datetime
@@ -19,6 +20,8 @@ from tokentape.streams.jobs.client.terminal import tell
 POLL_SECONDS = 0.5
 LOG_SECONDS = 10.0
 """How often progress is told where there is no terminal to draw on."""
+_FOLDED = ("created", "job", "what")
+_PIPE_WIDTH = 200
 
 
 def watch_batch(batches: Batches, batch_id: str) -> bool:
@@ -114,8 +117,8 @@ def _print(
         tell("There are none.")
     else:
         # An id is there to be copied, and nobody should approve arguments that are cut off.
-        columns = (Column(head, overflow="fold") for head in heads[1:])
-        table = Table(Column(heads[0], no_wrap=True), *columns, box=None, pad_edge=False)
+        columns = (Column(head, no_wrap=head not in _FOLDED, overflow="fold") for head in heads)
+        table = Table(*columns, box=None, pad_edge=False)
         for row in rows:
             table.add_row(*(Text(printable(str(cell))) for cell in row))
-        Console().print(table)
+        Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH).print(table)

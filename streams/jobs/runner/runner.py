@@ -28,7 +28,7 @@ from tokentape.schemas.runners import (
 )
 from tokentape.schemas.settings import ClientSettings
 from tokentape.streams.jobs.runner.toolbox import Toolbox
-from tokentape.streams.tasks import task_group
+from tokentape.streams.tasks import task_group, together
 
 logger = logging.getLogger(__name__)
 
@@ -89,28 +89,21 @@ class ToolRunner:
                     close_timeout=PING_SECONDS,
                     max_size=None,
                 ) as edge:
-                    return await self._talk(edge)
+                    await together(self._speak(edge), self._listen(edge))
             except (OSError, WebSocketException) as error:
                 if refusal := _refusal(error):
                     raise OperatorError(f"the edge at {base} refused: {refusal}") from None
                 if self._state == "left":
-                    return None
+                    return
                 if self._is_connected is not False:
                     logger.warning("no connection to %s (%s); trying until there is", base, error)
                 self._is_connected = False
             await asyncio.sleep(RECONNECT_SECONDS)
 
-    async def _talk(self, edge: ClientConnection) -> None:
-        """Returns once the edge has logged that we left, which it tells by closing."""
-        async with task_group() as tasks:
-            speaking = tasks.create_task(self._speak(edge))
-            while True:
-                try:
-                    self._take(FROM_EDGE.validate_json(await edge.recv()))
-                except ConnectionClosed:
-                    if speaking.done():
-                        return
-                    raise
+    async def _listen(self, edge: ClientConnection) -> None:
+        """Ends in `ConnectionClosed`, which is also the edge's answer to our leaving."""
+        while True:
+            self._take(FROM_EDGE.validate_json(await edge.recv()))
 
     async def _speak(self, edge: ClientConnection) -> None:
         async def send(message: Value) -> None:
