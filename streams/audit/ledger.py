@@ -16,7 +16,8 @@ LEDGER = Topic("ledger", "forever")
 
 
 def sealer_spec(log: Log, topics: ModelTopics) -> FoldSpec:
-    return FoldSpec(f"{topics.stem}.sealer", topics.records, partial(Sealer.open, log, topics))
+    opener = partial(Sealer.open, log, topics)
+    return FoldSpec(f"{topics.stem}.sealer", topics.records, opener, is_urgent=lambda: False)
 
 
 class Sealer:

@@ -64,6 +64,11 @@ class JobFold:
         self._wake = asyncio.Event()
         self._acting: asyncio.Task[None] | None = None
 
+    @property
+    def has_jobs(self) -> bool:
+        is_open = self._acting and not self._acting.done()
+        return bool(is_open and (self._tracker.jobs or self._window.has_batches))
+
     async def open(self, state: Json | None) -> "JobFold":
         await self._board.catch_up()
         if state:

@@ -20,10 +20,16 @@ requests."""
 def job_fold(board: Board, topics: ModelTopics, settings: JobSettings) -> FoldSpec:
     window = settings.batch_window or max(1, min(WINDOW, ALL_WINDOWS // topics.partitions))
 
-    async def open_partition(partition: int, state: Json | None) -> Fold:
-        return await JobFold(board, topics, partition, window).open(state)
+    folds: dict[int, JobFold] = {}
 
-    return FoldSpec(f"{topics.stem}.jobs", topics.deltas, open_partition)
+    async def open_partition(partition: int, state: Json | None) -> Fold:
+        folds[partition] = JobFold(board, topics, partition, window)
+        return await folds[partition].open(state)
+
+    def has_jobs() -> bool:
+        return any(fold.has_jobs for fold in folds.values())
+
+    return FoldSpec(f"{topics.stem}.jobs", topics.deltas, open_partition, is_urgent=has_jobs)
 
 
 async def run_jobs(log: Log, settings: JobSettings) -> None:

@@ -41,6 +41,10 @@ class Window:
         self._unwritten: list[tuple[bytes, bytes]] = []
         self._writing = asyncio.Lock()
 
+    @property
+    def has_batches(self) -> bool:
+        return bool(self._active)
+
     def restore(self, state: Json) -> None:
         self._runs.update((batch, ShareRun.load(run)) for batch, run in state.items())
         for job in self._tracker.jobs.values():

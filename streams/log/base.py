@@ -68,6 +68,8 @@ class FoldSpec:
     topic: Topic
     open: Callable[[int, Json | None], Awaitable[Fold]]
     """Makes the fold of a partition from its last snapshot, if there is one."""
+    is_urgent: Callable[[], bool] = lambda: True
+    """While false, entries may gather for a fraction of a second, which costs far less."""
 
 
 class Log(Protocol):

@@ -30,6 +30,7 @@ from tokentape.streams.log.kafka.access import (
 logger = logging.getLogger(__name__)
 
 BUSY_POLL_MS, IDLE_POLL_MS = 250, 3000
+_GATHERED_BYTES = 1 << 20
 _CALM_SECONDS = 2.0
 COMMIT_SECONDS = 10.0
 """Commits only show lag in Kafka's tools, and spare a new owner some skipping."""
@@ -77,6 +78,7 @@ class FaustHost:
         self._changelog = changelog
         self._input = access.name(spec.topic.name)
         self._driver = FoldDriver(log, spec, self)
+        self._is_urgent = spec.is_urgent
         self._is_busy = False
         self._calming: asyncio.TimerHandle | None = None
         self.app = app = faust.App(
@@ -168,17 +170,17 @@ class FaustHost:
             message = event.message
             entry = Entry(message.partition, message.offset, message.key, message.value)
             self._driver.deliver((entry,))
-            self._poll_briskly()
+            self._poll_briskly(gathers=not self._is_urgent())
 
     async def _on_assigned(self, *_: Any, **__: Any) -> None:
-        self._poll_briskly()
+        self._poll_briskly(gathers=False)
 
-    def _poll_briskly(self) -> None:
+    def _poll_briskly(self, *, gathers: bool) -> None:
         """A long poll delays each step of a recovery, and any partition whose last records waited
         0.1 s for the event loop. A short one costs CPU, so it lasts only while there is work."""
         self._is_busy = True
+        self._set_poll(BUSY_POLL_MS, _GATHERED_BYTES if gathers else 1)
         if self._calming is None:
-            self._set_poll(BUSY_POLL_MS)
             self._calm_down()
 
     def _calm_down(self) -> None:
@@ -187,12 +189,13 @@ class FaustHost:
             self._is_busy = False
             self._calming = asyncio.get_running_loop().call_later(_CALM_SECONDS, self._calm_down)
         else:
-            self._set_poll(IDLE_POLL_MS)
+            self._set_poll(IDLE_POLL_MS, 1)
 
-    def _set_poll(self, ms: int) -> None:
-        # Faust has no setting for either. The second only wakes the fetcher to look around.
+    def _set_poll(self, ms: int, least_bytes: int) -> None:
+        # Faust has no setting for these. The last only wakes the fetcher to look around.
         fetcher = self._thread._consumer._fetcher
-        fetcher._fetch_max_wait_ms, fetcher._fetcher_timeout = ms, IDLE_POLL_MS / 1000
+        fetcher._fetch_max_wait_ms, fetcher._fetch_min_bytes = ms, least_bytes
+        fetcher._fetcher_timeout = IDLE_POLL_MS / 1000
 
     async def _on_recovered(self) -> None:
         assigned = self.app.consumer.assignment()
