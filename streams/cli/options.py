@@ -66,7 +66,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     if isinstance(kind, UnionType):
         kind = next(member for member in get_args(kind) if member is not NoneType)
     if get_origin(kind) is Literal:
-        kind = Enum(name, {choice: choice for choice in get_args(kind)})
+        kind = _choices(name, get_args(kind))
     elif kind not in (bool, int, float, Path):
         kind = str
     # The option defaults to None so that the variable, and then the field's default, can apply.
@@ -81,3 +81,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         default=None,
         annotation=Annotated[kind | None, option],
     )
+
+
+def _choices(name: str, words: tuple[str, ...]) -> Any:
+    return Enum(name, {word: word for word in words})
