@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from ctypes.util import find_library
 from pathlib import Path
@@ -32,6 +33,7 @@ def server(command, model, env):
         )
 
         def is_ready():
+            time.sleep(1)
             if process.poll() is not None:
                 output.seek(0)
                 raise SystemExit(f"{command[0]} did not start:\n{output.read()[-3000:]}")
