@@ -47,7 +47,10 @@ def wrap(patch, owner, name, wrapper):
 
 
 def snapshot_before_confirming(patch):
-    patch.setattr(Outbox, "confirm", Outbox.settled)
+    async def confirm(self):
+        pass
+
+    patch.setattr(Outbox, "confirm", confirm)
 
 
 def random_call_ids(patch):
