@@ -43,7 +43,10 @@ class Process:
         # Tokens are many small objects in no cycles, so frequent collections would find nothing.
         gc.freeze()
         gc.set_threshold(50_000, 20, 20)
-        uvloop.run(self._until_signalled(role))
+        try:
+            uvloop.run(self._until_signalled(role))
+        finally:
+            gc.unfreeze()  # Or torch's extensions report, at exit, all that was frozen as leaked.
 
     async def _until_signalled(self, role: Role) -> None:
         task = asyncio.create_task(self._on_log(role))

@@ -9,6 +9,7 @@ from tokentape.schemas.base import Failure, Refusal
 from tokentape.schemas.ids import place_of
 from tokentape.schemas.requests import WATCH_SECONDS, Close, Outcome, Watch
 from tokentape.schemas.settings import EdgeSettings
+from tokentape.schemas.tokens import TICK_SECONDS
 from tokentape.streams.audit.archive import Archive
 from tokentape.streams.catalog import ModelTopics, discover, registered
 from tokentape.streams.edge.errors import not_found
@@ -19,6 +20,7 @@ from tokentape.streams.tasks import task_group
 
 _SWEEP_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
+_TICKS_AGO = 1.5 * TICK_SECONDS
 
 NO_WORKER = Failure(
     status=503, code="no_worker", message="No worker and processor are running for this model."
@@ -34,6 +36,7 @@ class Hub:
         self._models: dict[str, list[Partition]] = {}
         self._new_models: asyncio.Queue[list[Partition]] = asyncio.Queue()
         self._has_catalog = False
+        self._began = time.time()
         self.feeds: dict[Subject, set[Announce]] = {}
         archive.on_erased.append(self._forget)
 
@@ -76,7 +79,9 @@ class Hub:
     async def live_models(self) -> list[str]:
         models = await self.models()
         await _caught_up([partition for model in models for partition in model])
-        return sorted(model[0].topics.model for model in models if any(map(self.is_live, model)))
+        # A tick from well before this edge began may be from a worker that has since been stopped.
+        live = (each for each in self.partitions if self.is_live(each))
+        return sorted({each.topics.model for each in live if each.heard > self._began - _TICKS_AGO})
 
     async def model(self, name: str | None) -> list[Partition]:
         """The model's partitions. With no name, those of the only model that is running."""

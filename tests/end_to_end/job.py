@@ -88,3 +88,4 @@ def do_the_job(client, city="Lisbon"):
 def stop_cleanly(role):
     assert role.stop(signal.SIGINT) == 0
     assert "Traceback" not in role.printed()
+    assert "leaked" not in role.printed()
