@@ -37,7 +37,15 @@ def test_a_frame_is_void_once_a_later_claim_stands_before_it():
 )
 def test_junk_is_stepped_over(junk):
     assert taken(TapeReader(TOPIC, Checkpoint()), [CLAIM, junk, frame(0)]) == [2]
-    assert taken(DeltaReader(TOPIC), [deltas(0, 2), junk, deltas(3, 4), deltas(2, 3)]) == [0, 3]
+    assert taken(DeltaReader(TOPIC), [deltas(0, 2), junk, deltas(0, 2), deltas(2, 3)]) == [0, 3]
+
+
+def test_a_damaged_delta_frame_is_not_waited_for():
+    assert taken(DeltaReader(TOPIC), [deltas(0, 2), b"\xff", deltas(3, 4), deltas(4, 5)]) == [
+        0,
+        2,
+        3,
+    ]
 
 
 def test_a_later_format_stops_the_reader_rather_than_being_skipped():
