@@ -79,9 +79,8 @@ def server() -> Iterator[openai.OpenAI]:
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
     tokentape = Path(sys.executable).with_name("tokentape")
     with tempfile.TemporaryDirectory() as data:
-        process = subprocess.Popen(
-            [tokentape, "serve", "--model", MODEL, "--port", str(port), "--data", data]
-        )
+        options = ["--model", MODEL, "--port", str(port), "--data", data, "--log-level", "warning"]
+        process = subprocess.Popen([tokentape, "serve", *options])
         try:
             while not is_up(client):
                 if process.poll() is not None:
