@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from tests.streams.audit.support import TOOLS
 from tests.streams.jobs.support import finished, line, mcp, open_shop, start_batch
 from tests.support.scripted import FAIL, MODEL, STALL, call, say, think
-from tests.support.service import Cluster, service
+from tests.support.service import Cluster, get_json, service, wait_until
 from tokentape.schemas.settings import LogSettings
 
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script><b>bold</b>"
@@ -212,6 +212,8 @@ def test_html_in_output_stays_text_in_every_view(page, served, tmp_path):
     button(page, "Run").click()
     expect(page.locator(".card .content p")).to_have_text(f"{HTML}\\u202e")
     assert_no_markup(page)
+    # The content shows while the call after it still streams, and the table is read only once.
+    wait_until(lambda: get_json(f"{served.url}/v1/audit/calls")["data"])
     visit(page, served, "calls")
     expect(page.locator("tbody")).to_contain_text(HTML)
     assert_no_markup(page)
