@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -18,6 +17,7 @@ import httpx
 import uvloop
 
 from tests.support.scripted import MODEL, ScriptedEngine
+from tokentape.infra.kafka.broker import free_port
 from tokentape.schemas.settings import EdgeSettings, WorkerSettings
 from tokentape.streams.edge.server import bind
 from tokentape.streams.launch import run_all
@@ -26,11 +26,6 @@ from tokentape.streams.log.connect import open_log
 ROOT = Path(__file__).parents[2]
 SCRIPTED = (sys.executable, "-m", "tests.support.scripted")
 REAL = (str(Path(sys.executable).with_name("tokentape")),)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=60, what="the condition"):
