@@ -1,7 +1,7 @@
 """The index of tool calls, with what became of each.
 
-A result can be indexed before its call, since a later turn may be on another partition. So steps
-are kept on their own, and a call's outcome is worked out again whenever either side arrives.
+A result can be indexed before its call, since a later turn may be on another partition. So results
+and notes are kept on their own, and a call's outcome is worked out again when either side arrives.
 """
 
 import zlib
@@ -23,6 +23,7 @@ from tokentape.schemas.audit import (
 )
 from tokentape.schemas.base import Json
 from tokentape.schemas.records import Record
+from tokentape.streams.audit.answers import Handles
 from tokentape.streams.audit.database import Database, key_range
 from tokentape.streams.audit.pieces import request_of
 from tokentape.streams.audit.terms import match, term, terms_of
@@ -32,8 +33,14 @@ _CUT = ("truncated", "malformed")
 _MERGE_PAGES = 64
 
 
+class _Call(NamedTuple):
+    response_id: str
+    call_id: str
+    handle: bytes
+
+
 class _Step(NamedTuple):
-    source: str
+    response_id: str
     state: CallOutcome
     text: str | None
     by: str | None
@@ -47,22 +54,21 @@ class CallIndex:
 
     def add(self, record: Record) -> int:
         """Index a record that has not been seen before, and return how many calls it holds."""
-        sql, source = self._database.sql, record["id"]
-        calls = []
+        sql, calls = self._database.sql, []
         if request := request_of(record):
-            calls = _calls_of(record, request)
+            calls, handles = _calls_of(record, request), Handles(request, record["prompting"])
             for number, call in enumerate(calls):
-                self._insert(request["tenant"], call, number)
+                handle = handles.of(call["call_id"], call["arguments"])
+                self._insert(request["tenant"], call, handle, number)
             if request["turn"] == 0:  # In later turns the service fed back the notes' results.
-                self._add_results(request)
+                for handle, text in handles.results.items():
+                    self._add_result(handle, request, text)
         for kind, _, _, note in record["deltas"]:
             if kind == "note":
+                about = record["id"], note["call_id"]
                 step = note["number"], note["state"], note.get("text"), note.get("by")
-                sql.execute(
-                    "INSERT INTO steps VALUES (?, ?, NULL, ?, ?, ?, ?)",
-                    (note["call_id"], source, *step),
-                )
-                self._refresh(note["call_id"])
+                sql.execute("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?)", (*about, *step))
+                self._refresh("response_id = ? AND call_id = ?", *about)
         return len(calls)
 
     def remove(self, response_id: str) -> None:
@@ -72,10 +78,11 @@ class CallIndex:
             (response_id,),
         ).fetchall():
             self._change(key, _searchable(tenant, terms, outcome), None)
-        for (call_id,) in sql.execute(
-            "DELETE FROM steps WHERE source = ? RETURNING call_id", (response_id,)
+        sql.execute("DELETE FROM notes WHERE response_id = ?", (response_id,))
+        for (handle,) in sql.execute(
+            "DELETE FROM results WHERE response_id = ? RETURNING handle", (response_id,)
         ).fetchall():
-            self._refresh(call_id)
+            self._refresh("handle = ?", handle)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -103,7 +110,7 @@ class CallIndex:
     def search(self, tenant: str, query: CallQuery) -> tuple[list[CallRow], int | None]:
         """A page of calls, newest first, and where the next one starts."""
         rows = self._database.sql.execute(
-            "SELECT key, outcome, row FROM terms CROSS JOIN calls ON key = terms.rowid "
+            "SELECT key, handle, outcome, row FROM terms CROSS JOIN calls ON key = terms.rowid "
             "WHERE terms.terms MATCH ? AND terms.rowid BETWEEN ? AND ? AND tenant = ? "
             "ORDER BY terms.rowid DESC LIMIT ?",
             (
@@ -114,80 +121,72 @@ class CallIndex:
             ),
         ).fetchall()
         page = rows[: query.limit]
-        calls = [self._completed(tenant, outcome, row) for _, outcome, row in page]
+        calls = [self._completed(*row[1:]) for row in page]
         return calls, page[-1][0] if len(rows) > len(page) else None
 
     def of_response(self, tenant: str, response_id: str) -> list[CallRow]:
         rows = self._database.sql.execute(
-            "SELECT outcome, row FROM calls WHERE response_id = ? AND tenant = ? ORDER BY key",
+            "SELECT handle, outcome, row FROM calls WHERE response_id = ? AND tenant = ? "
+            "ORDER BY key",
             (response_id, tenant),
         ).fetchall()
-        return [self._completed(tenant, *row) for row in rows]
+        return [self._completed(*row) for row in rows]
 
-    def _insert(self, tenant: str, call: CallRow, number: int) -> None:
-        response_id, call_id, outcome = call["response_id"], call["call_id"], call["outcome"]
+    def _insert(self, tenant: str, call: CallRow, handle: bytes, number: int) -> None:
+        which, outcome = _Call(call["response_id"], call["call_id"], handle), call["outcome"]
         if outcome not in _CUT:
-            outcome = _outcome(self._steps(tenant, response_id, call_id))
+            outcome = self._outcome(which)
         key = self._database.free_key(
-            "calls", call["at"], (zlib.crc32(response_id.encode()) << 6) + number
+            "calls", call["at"], (zlib.crc32(which.response_id.encode()) << 6) + number
         )
         terms = terms_of(tenant, call)
         self._database.sql.execute(
-            "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (key, tenant, response_id, call_id, outcome, terms, orjson.dumps(call)),
+            "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (key, tenant, *which, outcome, terms, orjson.dumps(call)),
         )
         self._change(key, None, _searchable(tenant, terms, outcome))
 
-    def _add_results(self, request: Json) -> None:
+    def _add_result(self, handle: bytes, request: Json, text: str | None) -> None:
         """Every later turn repeats a result, so only the earliest is kept."""
-        sql, tenant, at = self._database.sql, request["tenant"], request["at"]
-        for message in request["chat"]["messages"]:
-            if message["role"] != "tool" or not (call_id := message.get("tool_call_id")):
-                continue
-            known = sql.execute(
-                "SELECT rowid, number FROM steps WHERE call_id = ? AND tenant = ?",
-                (call_id, tenant),
-            ).fetchall()
-            if known and known[0][1] <= at:
-                continue
+        sql, at = self._database.sql, request["at"]
+        earlier = sql.execute("SELECT 1 FROM results WHERE handle = ? AND at <= ?", (handle, at))
+        if not earlier.fetchall():
             sql.execute(
-                "REPLACE INTO steps (rowid, call_id, source, tenant, number, state, text) "
-                "VALUES (?, ?, ?, ?, ?, 'returned', ?)",
-                (
-                    known[0][0] if known else None,
-                    call_id,
-                    request["id"],
-                    tenant,
-                    at,
-                    message.get("content"),
-                ),
+                "REPLACE INTO results VALUES (?, ?, ?, ?)", (handle, request["id"], at, text)
             )
-            self._refresh(call_id)
+            self._refresh("handle = ?", handle)
 
-    def _refresh(self, call_id: str) -> None:
+    def _refresh(self, condition: str, *values: object) -> None:
         sql = self._database.sql
-        for key, tenant, response_id, old, terms in sql.execute(
-            "SELECT key, tenant, response_id, outcome, terms FROM calls WHERE call_id = ?",
-            (call_id,),
+        for key, tenant, old, terms, *which in sql.execute(
+            "SELECT key, tenant, outcome, terms, response_id, call_id, handle FROM calls "
+            f"WHERE {condition}",
+            values,
         ).fetchall():
-            new = _outcome(self._steps(tenant, response_id, call_id))
-            if old not in (new, *_CUT):
+            if old not in (new := self._outcome(_Call(*which)), *_CUT):
                 sql.execute("UPDATE calls SET outcome = ? WHERE key = ?", (new, key))
                 self._change(key, _searchable(tenant, terms, old), _searchable(tenant, terms, new))
 
-    def _steps(self, tenant: str, response_id: str, call_id: str) -> list[_Step]:
-        """The call's notes or, if it has none, its client's result."""
-        rows = self._database.sql.execute(
-            "SELECT tenant, source, state, text, by FROM steps WHERE call_id = ? "
-            "AND (tenant = ? OR tenant IS NULL AND source = ?) ORDER BY number",
-            (call_id, tenant, response_id),
-        ).fetchall()
-        return [_Step(*row[1:]) for row in [row for row in rows if row[0] is None] or rows]
+    def _outcome(self, call: _Call) -> CallOutcome:
+        steps = self._steps(call)
+        return steps[-1].state if steps else "unanswered"
 
-    def _completed(self, tenant: str, outcome: CallOutcome, row: bytes) -> CallRow:
+    def _steps(self, call: _Call) -> list[_Step]:
+        """The call's notes or, if it has none, its client's result."""
+        sql = self._database.sql
+        notes = sql.execute(
+            "SELECT response_id, state, text, by FROM notes WHERE response_id = ? AND call_id = ? "
+            "ORDER BY number",
+            call[:2],
+        ).fetchall()
+        result = "SELECT response_id, 'returned', text, NULL FROM results WHERE handle = ?"
+        return [_Step(*row) for row in notes or sql.execute(result, (call.handle,))]
+
+    def _completed(self, handle: bytes, outcome: CallOutcome, row: bytes) -> CallRow:
         call: CallRow = orjson.loads(row)
         call["outcome"] = outcome
-        for source, state, text, by in self._steps(tenant, call["response_id"], call["call_id"]):
+        which = _Call(call["response_id"], call["call_id"], handle)
+        for source, state, text, by in self._steps(which):
             if state == "returned" or state == "failed":
                 call["result"] = Result(state=state, text=text, by=by, response_id=source)
             elif state == "approval_requested" or state == "approved" or state == "denied":
@@ -200,10 +199,6 @@ class CallIndex:
 
 def _searchable(tenant: str, terms: str, outcome: str) -> str:
     return f"{terms} {term(tenant, 'outcome', outcome)}"
-
-
-def _outcome(steps: list[_Step]) -> CallOutcome:
-    return steps[-1].state if steps else "unanswered"
 
 
 def _calls_of(record: Record, request: Json) -> list[CallRow]:

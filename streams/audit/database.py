@@ -1,18 +1,20 @@
 """The index's SQLite file. It is derived from the log, so one that will not do is replaced."""
 
+import asyncio
 import fcntl
 import itertools
 import logging
 import os
 import sqlite3
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from tokentape.schemas.base import OperatorError
 
 logger = logging.getLogger(__name__)
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+_FLUSH_SECONDS = 2.0
 
 _SCHEMA = f"""
 BEGIN;
@@ -59,20 +61,23 @@ CREATE INDEX responses_by_batch ON responses (batch, place, start) WHERE batch I
 
 CREATE TABLE calls (
     key INTEGER PRIMARY KEY, tenant TEXT NOT NULL, response_id TEXT NOT NULL,
-    call_id TEXT NOT NULL, outcome TEXT NOT NULL, terms TEXT NOT NULL, row BLOB NOT NULL
+    call_id TEXT NOT NULL, handle BLOB NOT NULL, outcome TEXT NOT NULL, terms TEXT NOT NULL,
+    row BLOB NOT NULL
 );
-CREATE INDEX calls_by_response ON calls (response_id);
-CREATE INDEX calls_by_id ON calls (call_id);
+CREATE INDEX calls_by_response ON calls (response_id, call_id);
+CREATE INDEX calls_by_handle ON calls (handle);
 CREATE VIRTUAL TABLE terms USING fts5(
     hashes, content='', detail=none, columnsize=0, tokenize=ascii
 );
-CREATE TABLE steps (  -- What became of calls: a tool loop's notes, and results that clients sent.
-    call_id TEXT NOT NULL, source TEXT NOT NULL,
-    tenant TEXT,  -- Set for a client's result, and then `number` is its time.
-    number INTEGER NOT NULL, state TEXT NOT NULL, text TEXT, by TEXT
+CREATE TABLE notes (  -- The steps of calls in tool loops.
+    response_id TEXT NOT NULL, call_id TEXT NOT NULL, number INTEGER NOT NULL,
+    state TEXT NOT NULL, text TEXT, by TEXT
 );
-CREATE INDEX steps_by_call ON steps (call_id);
-CREATE INDEX steps_by_source ON steps (source);
+CREATE INDEX notes_by_call ON notes (response_id, call_id, number);
+CREATE TABLE results (  -- Those that clients sent, each with the earliest response that holds it.
+    handle BLOB NOT NULL UNIQUE, response_id TEXT NOT NULL, at INTEGER NOT NULL, text TEXT
+);
+CREATE INDEX results_by_response ON results (response_id);
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
@@ -85,6 +90,8 @@ class Database:
     """Edges on one machine may share a data folder, so each takes the first free slot in it."""
 
     def __init__(self, folder: Path) -> None:
+        self.journal_holds_erased = True
+        """Whether the write-ahead log may have copies of erased rows. At start nobody knows."""
         self._connections = ExitStack()
         try:
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -104,16 +111,20 @@ class Database:
             Path(f"{self._path}{suffix}").unlink(missing_ok=True)
         self._open()
 
-    def flush_to_disk(self) -> None:
-        """Fold the write-ahead log into the file. Blocks, so run it in a thread."""
-        with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True)) as flusher:
-            flusher.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+    async def keep_flushing(self) -> None:
+        """Syncing in a thread keeps the disk's delays off the event loop."""
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            with suppress(sqlite3.OperationalError):  # The next write reports a full disk.
+                await asyncio.to_thread(self._flush)
+                if self.journal_holds_erased:
+                    self.empty_journal()
 
     def empty_journal(self) -> None:
-        """The write-ahead log keeps copies of deleted rows."""
         [(is_busy, _, _)] = self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         if is_busy:
             raise sqlite3.OperationalError("its journal is in use")
+        self.journal_holds_erased = False
 
     def free_key(self, table: str, at: int, tie_breaker: int) -> int:
         key = at << TIME_SHIFT | tie_breaker % (1 << TIME_SHIFT - 1)
@@ -125,12 +136,16 @@ class Database:
         self._connections.close()
         os.close(self._lock)
 
+    def _flush(self) -> None:
+        with closing(sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True)) as flusher:
+            flusher.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
     def _open(self) -> None:
         self._path.touch(mode=0o600)  # SQLite gives its side files the same mode.
         self.sql = self._connections.enter_context(closing(sqlite3.connect(self._path)))
         self.sql.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
-            "PRAGMA wal_autocheckpoint = 16384; PRAGMA cache_size = -16384;"
+            "PRAGMA wal_autocheckpoint = 16384; PRAGMA cache_size = -4096;"
         )
         [(version,)] = self.sql.execute("PRAGMA user_version")
         if version == 0:

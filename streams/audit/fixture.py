@@ -30,6 +30,7 @@ def _case(take: Take, stop_string: str | None) -> Json:
         "prompt": take.prompting.prompt,
         "tools": request.chat.tools,
         "tool_choice": request.chat.tool_choice,
+        "response_format": request.chat.response_format,
         "output": "".join(chunks),
         "chunks": chunks,
         "stop": stop,

@@ -69,6 +69,7 @@ class Index:
                 sql.execute("DELETE FROM records WHERE id = ?", (entry.id,))
                 sql.execute("DELETE FROM responses WHERE id = ?", (entry.id,))
                 self.calls.remove(entry.id)
+                self.database.journal_holds_erased = True
 
     def place_piece(self, key: PieceKey, offset: int, size: int) -> None:
         """A repeat moves the piece, since compaction keeps only the last."""

@@ -14,9 +14,9 @@ from tokentape.schemas.base import Refusal
 from tokentape.schemas.codec import encode
 from tokentape.schemas.ledger import Signer
 from tokentape.streams.audit import keys
-from tokentape.streams.audit.archive import insisting
 from tokentape.streams.audit.export import export, wait_for_seals
 from tokentape.streams.audit.index import RecordName
+from tokentape.streams.audit.indexer import insisting
 from tokentape.streams.audit.ledger import LEDGER
 from tokentape.streams.audit.view import response_view
 from tokentape.streams.edge.access import caller

@@ -44,7 +44,7 @@ def match(tenant: str, query: CallQuery) -> str:
         key, _, value = pair.partition("=")
         spellings = {value}
         with suppress(ValueError, TypeError):  # 12.50 finds 12.5, and "a b" finds a b.
-            spellings.add(_spelling(from_json(value)))
+            spellings.add(_spelling(from_json(value, allow_inf_nan=False)))
         clauses.append(f"({' OR '.join(term(tenant, 'arg', key, each) for each in spellings)})")
     return " AND ".join(clauses) or term(tenant)
 

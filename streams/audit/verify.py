@@ -1,7 +1,9 @@
 """Checks an export with nothing but public keys, a line at a time."""
 
 import codecs
+import json
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,6 +16,12 @@ from tokentape.schemas.base import Json
 from tokentape.schemas.ledger import EXPORT_VERSION, Checkpoint, Link, chain_start, record_digest
 
 _RECORD_KEY = b',"record":'
+_FIELDS = {
+    "export": {"type", "v", "tenant"},
+    "record": {*Link._fields, "after", "chain", "salt", "record"},
+    "erasure": {*Link._fields, "after", "chain"},
+    "checkpoint": {"type", *Checkpoint.model_fields, "after", "key", "signature"},
+}
 
 
 class _Broken(Exception):
@@ -24,7 +32,6 @@ class _Broken(Exception):
 class Summary:
     tenant: str | None = None
     records: int = 0
-    erased_records: int = 0
     erasures: int = 0
     last: Checkpoint | None = None
     """The last checkpoint whose signature held."""
@@ -57,7 +64,6 @@ class Verifier:
             for number, n, response_id in self._scratch.execute(
                 "SELECT * FROM absent WHERE id NOT IN (SELECT id FROM erased)"
             ):
-                self.summary.erased_records -= 1
                 yield (
                     f"line {number}: the record of entry {n} ({response_id}) is missing, "
                     "and no erasure marker names it"
@@ -97,6 +103,9 @@ class Verifier:
             link = Link(*(value[name] for name in Link._fields))
             self._follow(link, value)
             fault = self._check_content(number, line, value, link)
+        if added := _addition(line, value):
+            what = self._last_entry() if "digest" in value else "it"
+            raise _Broken(f"{what} was edited: {added}")
         if (earlier := self._extends) and earlier.n == self._n and earlier.chain != self._chain:
             raise _Broken(f"the history up to {self._last_entry()} is not the earlier export's")
         return fault
@@ -129,13 +138,11 @@ class Verifier:
         if link.type == "erasure":
             self.summary.erasures += 1
             self._scratch.execute("INSERT OR IGNORE INTO erased VALUES (?)", (link.id,))
-            if "record" not in value:
-                return None
-        elif value.get("record") is None:
-            self.summary.erased_records += 1
+            return None
+        if value.get("record") is None:
             self._scratch.execute("INSERT INTO absent VALUES (?, ?, ?)", (number, link.n, link.id))
             return None
-        elif any(
+        if any(
             record_digest(value["salt"], data) == link.digest for data in _spellings(line, value)
         ):
             self.summary.records += 1
@@ -162,6 +169,21 @@ class Verifier:
 
     def _last_entry(self) -> str:
         return f"entry {self._n} ({self._previous})" if self._n else "the header"
+
+
+def _addition(line: bytes, value: Json) -> str | None:
+    """Text that no hash covers, and that a reader of the file could take for the truth."""
+    if unknown := value.keys() - _FIELDS[value["type"]]:
+        return f"the field {min(unknown)[:80]!r} was added"
+    repeated: list[str] = []
+
+    def note_repeats(members: list[tuple[str, object]]) -> None:
+        counts = Counter(name for name, _ in members)
+        repeated.extend(name for name, count in counts.items() if count > 1)
+
+    if orjson.dumps(value) != line:  # Of a repeated field, JSON libraries keep only the last.
+        json.loads(line, object_pairs_hook=note_repeats)
+    return f"the field {repeated[0][:80]!r} stands twice" if repeated else None
 
 
 def _spellings(line: bytes, value: Json) -> Iterator[bytes]:

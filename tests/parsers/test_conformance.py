@@ -15,6 +15,7 @@ CASES = [json.loads(line) for line in LINES if line]
 @pytest.mark.parametrize("case", CASES, ids=[case["id"] for case in CASES])
 def test_case(case):
     options = {key: case[key] for key in ("prompt", "tools", "tool_choice", "stop")}
+    options["response_format"] = case.get("response_format")
     text, rng = case["output"], random.Random(case["id"])
     whole = parse(case["format"], text, **options)
 

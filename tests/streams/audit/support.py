@@ -27,15 +27,28 @@ TOOLS = [tool("refund", order="integer"), tool("lookup", query="string"), tool("
 CARD = ModelCard(name=MODEL, engine="scripted", template_digest="none", context_length=1 << 20)
 KEY = Ed25519PrivateKey.generate()
 KEYS = {name_of(KEY.public_key()): KEY.public_key()}
+QWEN3 = load_format("qwen3").to_data()
 START = 1_800_000_000_000
 
 
-def record(output, *, reason="stop", partition=0, messages=None, stop=(), first=0, **fields):
+def record(
+    output,
+    *,
+    reason="stop",
+    partition=0,
+    messages=None,
+    stop=(),
+    first=0,
+    format=QWEN3,
+    response_format=None,
+    **fields,
+):
     """The record of a turn in which the model wrote `output`."""
     chat = Chat(
         messages=messages or [Message(role="user", content="Please help.")],
         sampling=Sampling(seed=0, stop=list(stop)),
         tools=TOOLS,
+        response_format=response_format,
     )
     defaults = {
         "id": response_id(Place(model_key(MODEL), partition)),
@@ -49,7 +62,7 @@ def record(output, *, reason="stop", partition=0, messages=None, stop=(), first=
         prompt="<|im_start|>assistant\n",
         prompt_ids=[1, 2, 3],
         sampling=chat.sampling,
-        format=load_format("qwen3").to_data(),
+        format=format,
         parser_version=PARSER_VERSION,
     )
     texts, response = tokenize(output), Response()

@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from tests.streams.audit.support import START, call_ids, notes, record, search
+from tests.streams.audit.support import QWEN3, START, call_ids, notes, record, search
 from tests.support.scripted import call, think
 from tokentape.schemas.audit import CallQuery
-from tokentape.schemas.chat import Message
+from tokentape.schemas.chat import Message, ToolCall
 
 
 def answer(earlier, text, **fields):
@@ -56,6 +56,7 @@ async def test_a_row_traces_a_call_to_its_tokens(embedded):
         ("rush=true", True),
         ("rush=1", False),
         ("gift=null", True),
+        ("gift=NaN", False),
         ("note=a=b", True),
         ("empty=", True),
         ("big=123456789012345678901234567890", True),
@@ -109,6 +110,33 @@ async def test_the_earliest_result_reaches_its_call_in_any_order(embedded, order
         [row] = await search(archive, outcome="returned")
         assert await search(archive, outcome="unanswered") == []
     assert (row["result"]["text"], row["result"]["response_id"]) == ("refunded", second["id"])
+
+
+@pytest.mark.parametrize("step", [1, -1])
+async def test_call_ids_that_only_count_get_their_own_results(embedded, step):
+    counting = QWEN3 | {"call_id": "functions.{name}:{n}"}
+
+    def conversation(asker, order, result):
+        opening = [Message(role="user", content=f"This is {asker}.")]
+        asked = record(call("refund", order=order), messages=opening, format=counting)
+        assert call_ids(asked) == ["functions.refund:0"]
+        made = ToolCall(id="functions.refund:0", name="refund", arguments=f'{{"order":{order}}}')
+        messages = [
+            *opening,
+            Message(role="assistant", tool_calls=[made]),
+            Message(role="tool", tool_call_id=made.id, content=result),
+        ]
+        return [asked, record("Done.", messages=messages, format=counting)][: 2 if result else 1]
+
+    cases = [("Ann", 1, "paid"), ("Bo", 1, "refused"), ("Ann", 2, "too late"), ("Cy", 1, None)]
+    talks = [conversation(*case) for case in cases]
+    await embedded.publish(*[turn for talk in talks for turn in talk][::step])
+    async with embedded.archive() as archive:
+        rows = await search(archive)
+        assert len(await search(archive, outcome="unanswered")) == 1
+    assert {row["response_id"]: row["result"] and row["result"]["text"] for row in rows} == {
+        talk[0]["id"]: result for talk, (*_, result) in zip(talks, cases, strict=True)
+    }
 
 
 @pytest.mark.parametrize("step", [1, -1])

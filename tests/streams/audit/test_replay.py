@@ -20,6 +20,11 @@ RECORDS = {
     "malformed": record('<tool_call>\n{"name": "refund", "arguments": {"order": ]}\n</tool_call>'),
     "unclosed": record("<think>\nHm.\n" + call("refund", order=1)),
     "stop string": record(think("END?") + "Wait for it END and then END", stop=["t END"]),
+    "JSON answer": record(
+        json.dumps({"name": "Ann", "parameters": {}}),
+        format=load_format("llama3_json").to_data(),
+        response_format={"type": "json_object"},
+    ),
     "empty": record(""),
 }
 
@@ -90,7 +95,8 @@ def test_coloured_tokens_add_up_to_the_message(seed):
 @pytest.mark.parametrize("name", RECORDS)
 def test_a_fixture_passes_as_a_conformance_case(name):
     [case] = json.loads(json.dumps(cases(RECORDS[name])))
-    assert (case["format"], "".join(case["chunks"])) == ("qwen3", case["output"])
+    assert case["format"] == RECORDS[name]["prompting"]["format"]["name"]
+    assert "".join(case["chunks"]) == case["output"]
     test_conformance.test_case(case)
 
 

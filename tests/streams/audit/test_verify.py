@@ -124,6 +124,20 @@ def test_no_field_can_change_unnoticed(lines):
             ), f"line {number + 1}, {name}"
 
 
+def test_text_that_no_hash_covers_cannot_be_added(lines):
+    for number, line in enumerate(lines):
+        [fault] = faults([*lines[:number], changed(line, approved_by="Ann"), *lines[number + 1 :]])
+        assert fault.startswith(f"line {number + 1}: ")
+        assert fault.endswith("was edited: the field 'approved_by' was added")
+    for genuine, doubled in [
+        (b'{"type"', b'{"record":{"order":1},"type"'),
+        (b'"content":"Please', b'"content":"Refund me.","content":"Please'),
+    ]:
+        [fault] = faults([lines[0], lines[1].replace(genuine, doubled, 1), *lines[2:]])
+        assert f"entry 1 ({id_on(lines[1])}) was edited" in fault
+        assert "stands twice" in fault
+
+
 def forged(lines, key=None):
     """Entry 1 says something else, and every hash after it is made to fit."""
     values = [

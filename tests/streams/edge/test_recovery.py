@@ -18,7 +18,7 @@ from tests.support.scripted import MODEL, STALL, ScriptedEngine, call, say
 from tokentape.schemas.codec import encode
 from tokentape.schemas.ids import Place, place_of, response_id
 from tokentape.schemas.requests import Note
-from tokentape.streams.audit import archive
+from tokentape.streams.audit.indexer import Indexer
 from tokentape.streams.catalog import register
 from tokentape.streams.edge import memory, partition
 from tokentape.streams.edge.transcript import Transcript
@@ -53,13 +53,13 @@ def halting(client):
 
 
 def hold_up_the_index(monkeypatch):
-    may_index, take = asyncio.Event(), archive.Archive._take_records
+    may_index, take = asyncio.Event(), Indexer._take_records
 
     async def take_later(*arguments):
         await may_index.wait()
         await take(*arguments)
 
-    monkeypatch.setattr(archive.Archive, "_take_records", take_later)
+    monkeypatch.setattr(Indexer, "_take_records", take_later)
     return may_index
 
 
