@@ -19,7 +19,10 @@ CallOutcome = Literal[
     "malformed",
 ]
 
-_Time = Annotated[int, Field(ge=0, lt=1 << 43)]
+LATEST_TIME = (1 << 43) - 1
+"""In the year 2248. The index keeps times in 43 bits."""
+
+_Time = Annotated[int, Field(ge=0, le=LATEST_TIME)]
 
 
 class Period(BaseModel):

@@ -10,7 +10,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TOKENTAPE_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="TOKENTAPE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
+    )
 
 
 class LogSettings(Settings):
@@ -104,7 +106,8 @@ class EngineSettings(Settings):
     prefill_tokens: int | None = Field(
         None,
         ge=1,
-        description="Prompt tokens per step while streams wait. Default: 96 on a CPU, else 2048.",
+        description="Most prompt tokens per step while streams wait. Default: 96 on a CPU, "
+        "else 2048.",
     )
     drafts: bool = Field(
         True, description="Guess tokens from earlier text and check them. Output is unchanged."

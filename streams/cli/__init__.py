@@ -1,6 +1,8 @@
 """The `tokentape` command. Commands import what they need when they run, so `--help` is quick."""
 
+import errno
 import sys
+from typing import NoReturn
 
 import typer
 
@@ -15,10 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for role in (roles.serve, roles.worker, roles.processor, roles.edge, kafka.kafka):
-    app.command(rich_help_panel="Run")(role)
-for client in (talk.chat, talk.tail, parse.parse):
-    app.command(rich_help_panel="Use")(client)
+for command in (roles.serve, roles.worker, roles.processor, roles.edge, kafka.kafka):
+    app.command(rich_help_panel="Run")(command)
+for command in (talk.chat, talk.tail, parse.parse):
+    app.command(rich_help_panel="Use")(command)
 app.add_typer(batch.app, name="batch", rich_help_panel="Use")
 app.command(rich_help_panel="Use")(tools.tools)
 app.add_typer(audit.app, name="audit", rich_help_panel="Use")
@@ -28,5 +30,13 @@ def main() -> None:
     try:
         app(prog_name="tokentape")
     except OperatorError as error:
-        print(f"tokentape: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _fail(f"cannot write: {error.strerror}")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"tokentape: {printable(message)}", file=sys.stderr)
+    sys.exit(1)

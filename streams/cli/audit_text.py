@@ -4,6 +4,7 @@ import json
 import operator
 from datetime import datetime
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
@@ -11,7 +12,11 @@ from rich.text import Text
 
 from tokentape.schemas.audit import CallRow, ChoiceView, Difference, ResponseView, TurnView
 from tokentape.schemas.base import Json
+from tokentape.schemas.ledger import Checkpoint
 from tokentape.streams.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from tokentape.streams.audit.verify import Summary
 
 _CELL_CHARACTERS = 200
 _CONTEXT_CHARACTERS = 40
@@ -24,8 +29,12 @@ _OUTCOME_STYLES = {
 }
 
 
-def local_time(milliseconds: int) -> str:
+def _local_time(milliseconds: int) -> str:
     return datetime.fromtimestamp(milliseconds / 1000).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def print_calls(calls: list[CallRow]) -> None:
@@ -40,7 +49,7 @@ def print_calls(calls: list[CallRow]) -> None:
         span = "tokens {}:{}".format(*call["tokens"]) if call["tokens"] else ""
         table.add_row(
             _lines(
-                _text(local_time(call["at"])),
+                _text(_local_time(call["at"])),
                 _text(call["response_id"]),
                 _text(call["call_id"], "dim"),
             ),
@@ -57,7 +66,7 @@ def print_response(view: ResponseView) -> None:
         console,
         {
             "Response": view["id"],
-            "Accepted": local_time(view["at"]),
+            "Accepted": _local_time(view["at"]),
             "API": view["api"],
             "Status": f"{ending['status']} ({why})" if why else ending["status"],
             "Batch": view["batch"],
@@ -82,6 +91,15 @@ def print_differences(which: Json, differences: list[Difference]) -> None:
             console.print(_text(f"    {label} {_excerpt(value, common)}", style), soft_wrap=True)
 
 
+def print_verified(summary: "Summary", last: Checkpoint) -> None:
+    print(
+        f"Verified: {count(summary.records, 'record')} and {count(summary.erasures, 'erasure')} "
+        f"of tenant {printable(summary.tenant or '')}, signed {_local_time(last.at)}."
+    )
+    if last.unsealed:
+        print(f"It lacks {count(last.unsealed, 'record')} that had not been sealed by then.")
+
+
 def _print_turn(console: Console, turn: TurnView) -> None:
     if (prompting := turn["prompting"]) is None:
         return
@@ -100,7 +118,7 @@ def _print_turn(console: Console, turn: TurnView) -> None:
                 for name, value in sampling.items()
                 if value not in ([], {})
             ),
-            "Takeovers": ", ".join(map(local_time, turn["takeovers"])) or "none",
+            "Takeovers": ", ".join(map(_local_time, turn["takeovers"])) or "none",
         },
     )
     _heading(console, f"Prompt, {turn['prompt_tokens']} tokens")

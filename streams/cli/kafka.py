@@ -1,5 +1,6 @@
 """`tokentape kafka`."""
 
+import logging
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ def kafka(
     """Run a single-node Apache Kafka on this machine, until Ctrl-C."""
     from tokentape.infra.kafka.broker import Broker
 
+    logging.basicConfig(level=logging.INFO, format="%(message)s")  # A first start fetches Kafka.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), Broker(data.expanduser() / "kafka", port) as broker:

@@ -8,7 +8,7 @@ import orjson
 import typer
 
 from tokentape.schemas.base import OperatorError
-from tokentape.streams.cli.terminal import printable
+from tokentape.streams.cli.terminal import print_json
 
 if TYPE_CHECKING:
     from tokentape.parsers import Message
@@ -54,10 +54,10 @@ def parse(
     if events:
         parser = Parser(loaded, **options)
         for kind, index, piece in parser.feed(text) + parser.finish(stop_reason):
-            _print({"kind": kind, "index": index, "text": piece})
+            print_json({"kind": kind, "index": index, "text": piece})
     else:
         message = parse_message(loaded, [text], stop_reason=stop_reason, **options)
-        _print(_as_json(message, checked=tools is not None), orjson.OPT_INDENT_2)
+        print_json(_as_json(message, checked=tools is not None), indent=2)
 
 
 def _read(path: Path) -> str:
@@ -101,10 +101,3 @@ def _as_json(message: "Message", *, checked: bool) -> dict[str, Any]:
         ],
         "finish_reason": message.finish_reason,
     }
-
-
-def _print(value: object, options: int = 0) -> None:
-    """JSON escapes most control characters itself. The rest get JSON's spelling too."""
-    text = orjson.dumps(value, option=options).decode()
-    unsafe = {ord(c): f"\\u{ord(c):04x}" for c in set(text) if printable(c) != c}
-    sys.stdout.buffer.write(text.translate(unsafe).encode() + b"\n")

@@ -9,6 +9,7 @@ import typer
 from tokentape.schemas.base import Json, OperatorError
 from tokentape.schemas.settings import ClientSettings
 from tokentape.streams.cli.options import with_settings
+from tokentape.streams.cli.terminal import print_json
 from tokentape.streams.cli.transcript import show
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def chat(
             "background": True,
         }
         is_interactive = prompt is None and sys.stdin.isatty()
-        for text in _typed_lines() if is_interactive else [prompt or sys.stdin.read()]:
+        for text in _typed_lines() if is_interactive else [prompt or _piped()]:
             response_id = client.post("/v1/responses", json={**request, "input": text}).json()["id"]
             try:
                 show(follow(client, response_id))
@@ -55,18 +56,16 @@ def tail(
     settings: ClientSettings,
     response_id: Annotated[str, typer.Argument(metavar="ID", help="A response id.")],
     after: Annotated[int | None, typer.Option(min=0, help="Start after this event.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print each event as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each event as JSON.")] = False,
 ) -> None:
     """Follow a response from its start, whether it is running or long over."""
-    from json import dumps
-
     from tokentape.streams.cli.client import connect, follow
 
     with connect(settings) as client:
         events = follow(client, response_id, -1 if after is None else after)
-        if json:
+        if as_json:
             for event in events:
-                print(dumps(event), flush=True)
+                print_json(event)
         else:
             show(events)
 
@@ -79,6 +78,10 @@ def _only_model(client: "httpx.Client") -> str:
             raise OperatorError("no model has a live worker yet")
         case models:
             raise OperatorError(f"choose a model with --model: {', '.join(models)}")
+
+
+def _piped() -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig")
 
 
 def _typed_lines() -> Iterator[str]:

@@ -1,8 +1,10 @@
 """`tokentape audit` against a running service."""
 
 import json
+import os
 import shutil
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
 import httpx
@@ -15,6 +17,7 @@ from tests.support.scripted import MODEL, STALL, call, say, think
 from tests.support.service import Cluster, service, wait_until
 from tokentape.schemas.settings import LogSettings
 from tokentape.streams import cli
+from tokentape.streams.cli import audit_api
 
 REFUND = think("The claim is fair.") + "On it.\n" + call("refund", order=881)
 KEYS = {"api_keys": "acme:key-a,other:key-o"}
@@ -218,8 +221,32 @@ def test_erased_text_leaves_the_disk_once_the_tape_expires(audit, tmp_path):
         assert audit(served, "replay", kept.id).status == 0
 
 
+@pytest.mark.kafka
+@pytest.mark.parametrize("log_settings", ["kafka"], indirect=True)
+def test_erased_text_leaves_kafkas_disk(log_settings, audit, tmp_path_factory):
+    if os.getenv("TOKENTAPE_TEST_KAFKA"):
+        pytest.skip("the broker's disk is elsewhere")
+    segments = f"kafka*/data/{log_settings.topic_prefix}*/*.log*"
+
+    def on_disk(text):
+        for path in tmp_path_factory.getbasetemp().glob(segments):
+            with suppress(FileNotFoundError):
+                if text in path.read_bytes():
+                    return True
+        return False
+
+    short = {"retention_hours": 0.001, "compaction_hours": 0.0005, "partitions": 1}
+    with service(log_settings.model_copy(update=short)) as served:
+        doomed, kept = chat(served, call("lookup", query="Quillfeather")), chat(served, "Marrowby")
+        assert audit(served, "show", doomed.id).status == 0
+        assert on_disk(b"Quill")
+        assert audit(served, "erase", doomed.id).status == 0
+        wait_until(lambda: not on_disk(b"Quill"))
+        assert audit(served, "replay", kept.id).status == 0
+
+
 def test_calls_are_paged_to_the_end(served, audit, monkeypatch):
-    monkeypatch.setattr(cli.audit, "_PAGE", 2)
+    monkeypatch.setattr(audit_api, "PAGE", 2)
     asked = chat(served, "\n".join(call("refund", order=n) for n in range(5)))
     rows = audit(served, "calls", "--response", asked.id, "--json").rows
     assert [json.loads(row["arguments"])["order"] for row in rows] == [4, 3, 2, 1, 0]
@@ -232,6 +259,8 @@ def test_calls_are_paged_to_the_end(served, audit, monkeypatch):
         (["calls", "--arg", "881"], "'881' is not key=value"),
         (["calls", "--outcome", "fine"], "unanswered"),
         (["calls", "--since", "yesterday"], "is not a time"),
+        (["calls", "--tool", "caf\udce9"], "must be UTF-8"),
+        (["calls", "--api-key", "sécret"], "not printable ASCII"),
         (["show", "../export"], "is not a response id"),
         (["replay"], "either a response id"),
         (["replay", "--since", "1h", "--format", "nope"], "no built-in format"),
@@ -241,6 +270,12 @@ def test_calls_are_paged_to_the_end(served, audit, monkeypatch):
 def test_a_mistake_is_named(served, audit, arguments, message):
     ran = audit(served, *arguments)
     assert (ran.status > 0, message in ran.err) == (True, True), ran
+
+
+def test_a_far_date_and_a_key_from_a_windows_file_do_no_harm(served, audit):
+    asked = chat(served, REFUND)
+    options = ("--response", asked.id, "--until", "9999-01-01", "--json")
+    assert len(audit(served, "calls", *options, key="key-a\r").rows) == 1
 
 
 def test_a_misspelt_filter_is_refused(served):

@@ -45,7 +45,9 @@ def test_chat_prints_the_answer_and_keeps_reasoning_aside(url):
 
 
 def test_chat_reads_standard_input_and_ignores_other_commands_variables(url):
-    done = tokentape("chat", stdin="hi", TOKENTAPE_URL=f"{url}/v1/", TOKENTAPE_PORT="not a port")
+    done = tokentape(
+        "chat", stdin="\ufeffhi", TOKENTAPE_URL=f"{url}/v1/", TOKENTAPE_PORT="not a port"
+    )
     assert done.stdout == "You said: hi\n"
 
 
@@ -86,6 +88,7 @@ def test_server_mistakes_take_one_line(tmp_path):
         assert str(port) in complaint("serve", *data, "--port", port)
     assert "--kafka" in complaint("worker", *data)
     assert "TOKENTAPE_PORT" in complaint("serve", *data, TOKENTAPE_PORT="eighty")
+    assert "finite" in complaint("serve", *data, "--retention-hours", "inf")
     nowhere = f"127.0.0.1:{free_port()}"
     assert nowhere in complaint("processor", *data, "--kafka", nowhere)
 

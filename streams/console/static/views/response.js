@@ -7,7 +7,7 @@ import { player } from "../player.js";
 import { subscribe } from "../socket.js";
 
 export function response({ id = "", query, signal }) {
-  const path = `/v1/audit/responses/${id}`;
+  const path = `/v1/audit/responses/${encodeURIComponent(id)}`;
   const top = h("header.heading", h("", h("h1", "Response"), h("p.mono", id)));
   const streaming = h("");
   const body = h(".stack", loading());
