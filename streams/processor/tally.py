@@ -15,6 +15,13 @@ class Tally:
     def __init__(self, model: str) -> None:
         self._model = model
         self._lag = LAG.labels(model, "processor")
+        # Each starts at 0: Prometheus misses a counter's first value, which may be the only one.
+        for status in ("completed", "incomplete", "cancelled", "failed"):
+            RESPONSES.labels(model, status)
+        for status in ("complete", "truncated", "malformed"):
+            TOOL_CALLS.labels(model, status)
+        for mark in ("truncated", "malformed", "undeclared", "in_unclosed_reasoning", "too_long"):
+            ANOMALIES.labels(model, mark)
 
     def count(self, frame: DeltaFrame) -> None:
         self._lag.observe(seconds_since(frame["at"]))
