@@ -3,7 +3,6 @@
 name: tokentape
 
 x-role: &role
-  image: tokentape
   build: { context: .., dockerfile: infra/Dockerfile, target: slim }
   restart: unless-stopped
   stop_grace_period: 30s
@@ -46,7 +45,6 @@ services:
 
   worker:
     <<: *role
-    image: tokentape-cuda
     build: { context: .., dockerfile: infra/Dockerfile, target: cuda }
     command: [worker]
     environment:
