@@ -16,13 +16,17 @@ from tokentape.models.local.decoder import Decoder
 PAGE_SIZE = 256
 """The kernel takes no smaller page."""
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_LOGITS_BYTES = 2 * (sum(GRAPH_SIZES) + 512) + 40 * 64
+"""For each token of the vocabulary: every graph's output, a full step's, and the sampler's sort."""
+_MOST_REREAD_BYTES = 16 << 30
+"""A GPU reads about this much in the time that a graph saves."""
 
 
 def affordable_tokens(decoder: Decoder) -> int:
     """How many tokens fit in the free memory, less room for activations, graphs and sampling."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(decoder.device)
-    reserve = max(2 << 30, total // 10)
+    reserve = max(2 << 30, total // 10) + _LOGITS_BYTES * decoder.vocabulary_size
     return max(0, free - reserve) // decoder.bytes_per_token // PAGE_SIZE * PAGE_SIZE
 
 
@@ -74,8 +78,11 @@ class CudaRunner:
             pages[: len(span.pages)] = span.pages
 
         graph = bisect_left(GRAPH_SIZES, len(rows.tokens))
-        if graph < len(self._graphs):
-            # Each token goes in as a sequence of its own, so forced tokens and drafts fit too.
+        # In a graph each token is a sequence of its own, so forced tokens and drafts fit too. But
+        # each then reads all its keys again, which is too slow for a chunk of a long prompt.
+        reread = sum((len(span.tokens) - 1) * span.end for span in spans)
+        is_cheap = reread * self._decoder.bytes_per_token <= _MOST_REREAD_BYTES
+        if graph < len(self._graphs) and is_cheap:
             size = GRAPH_SIZES[graph]
             inputs = np.tile(self._idle_row, (size, 1))
             inputs[: len(rows.tokens)] = np.hstack([columns.T, table.repeat(counts, axis=0)])
@@ -132,7 +139,7 @@ class CudaRunner:
                 most_queries,
                 decoder.context_length,
                 scale=decoder.scale,
-                window_size=(-1 if window is None else window - 1, 0),
+                window_size=_visible(window, most_queries),
                 enable_gqa=True,
                 seqused_k=lengths,
                 block_table=table,
@@ -145,3 +152,12 @@ class CudaRunner:
 
     def _upload(self, array: NDArray[np.int32] | NDArray[np.int64]) -> Tensor:
         return torch.from_numpy(array).to(self._decoder.device, non_blocking=True)
+
+
+def _visible(window: int | None, most_queries: int) -> tuple[int, int]:
+    """How many keys before and after its own a query sees, -1 being all."""
+    if window is not None:
+        return window - 1, 0
+    # A lone query has no keys after it. Only with no limit at all does the kernel read a key once
+    # for all the heads that share it.
+    return -1, -1 if most_queries == 1 else 0

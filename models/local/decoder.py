@@ -81,6 +81,7 @@ class Decoder:
         self.kv_heads: int = config.num_key_value_heads
         self.width: int = attention.head_dim
         self.scale: float = attention.scaling
+        self.vocabulary_size: int = config.vocab_size
         self.depth = len(body.layers)
         self.has_experts = any(hasattr(layer.mlp, "experts") for layer in body.layers)
         self._config = config
@@ -116,7 +117,7 @@ class Decoder:
             if wanted is not None and index == self.depth - 1:
                 # The other rows were needed only for their keys and values.
                 if not len(wanted):
-                    return hidden.new_empty((0, self._config.vocab_size))
+                    return hidden.new_empty((0, self.vocabulary_size))
                 hidden, attended = hidden[wanted], attended[wanted]
             hidden += layer.output(attended)
             hidden += layer.feed_forward(hidden)

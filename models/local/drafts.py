@@ -46,14 +46,14 @@ class Drafter:
         self._texts: dict[Sequence, str] = {}
         self._hit_rates: defaultdict[Hashable, float] = defaultdict(lambda: 0.4)
 
-    def draft(self, sequence: Sequence, least_chance: float) -> Draft:
+    def draft(self, sequence: Sequence, least_chance: float, room: int) -> Draft:
         """Guess on while the whole draft is likely enough to be right. It may well be empty."""
         tokens: list[int] = []
         decisions: list[Decision] = []
         matcher, chance = sequence.matcher, 1.0
-        room = min(_LONGEST_DRAFT, sequence.limit - len(sequence.tokens) - 1)
+        room = min(room, _LONGEST_DRAFT, sequence.limit - len(sequence.tokens) - 1)
         # A penalty depends on the tokens before it, which a draft has not settled.
-        text = self._text(sequence) if least_chance < 1 and not sequence.is_penalised else ""
+        text = self._text(sequence) if room and not sequence.is_penalised else ""
         while True:
             mask = matcher.compute_bitmask() if matcher else None
             if matcher and matcher.is_error():

@@ -2,15 +2,17 @@
 
 from collections.abc import Hashable
 from itertools import count, islice
+from time import perf_counter
 
 import torch
 
 from tokentape.models.engine import Progress
 from tokentape.models.local.batch import Runner, Span
 from tokentape.models.local.drafts import Draft, Drafter
+from tokentape.models.local.pacing import Pacer
 from tokentape.models.local.pages import PagePool
 from tokentape.models.local.sampler import Pick, Row, Sampler
-from tokentape.models.local.scheduler import Limits, Scheduler
+from tokentape.models.local.scheduler import Limits, Scheduler, Step
 from tokentape.models.local.sequence import Sequence
 from tokentape.models.transcript import GrammarFault, Order, failure_from
 from tokentape.models.vocabulary import Vocabulary
@@ -24,7 +26,8 @@ class Generator:
         self._vocabulary = vocabulary
         self._limits = limits
         self._pool = PagePool(runner.page_count, runner.page_size)
-        self._scheduler = Scheduler(self._pool, limits)
+        self._pacer = Pacer(limits.free_rows)
+        self._scheduler = Scheduler(self._pool, self._pacer, limits)
         self._sampler = Sampler(vocabulary.size, device)
         self._drafter = Drafter()
         self._sequences: dict[Hashable, Sequence] = {}
@@ -63,32 +66,36 @@ class Generator:
 
     @torch.inference_mode()
     def step(self) -> list[Progress]:
-        plan = self._scheduler.schedule()
+        step = self._scheduler.schedule()
         try:
-            if plan:
-                self._run(plan)
+            if step.counts:
+                self._run(step)
+        except torch.AcceleratorError:
+            raise  # The device stays broken in this process. Another worker will go on.
         except Exception as error:
             failure = failure_from(error)
-            for sequence in plan:
+            for sequence in step.counts:
                 sequence.end = failure
             self._scheduler.restart()
         reports, self._ended = self._ended, []
-        for sequence in plan:
+        for sequence in step.counts:
             if progress := sequence.progress():
                 reports.append(progress)
             if sequence.end is not None:
                 self.drop(sequence.key)
         return reports
 
-    def _run(self, plan: dict[Sequence, int]) -> None:
+    def _run(self, step: Step) -> None:
+        began = perf_counter()
         # A drafted token costs one row, and saves its share of a step if it is right.
-        busy = sum(plan.values())
+        busy = sum(step.counts.values())
         least_chance = busy / (busy + self._limits.free_rows)
-        spans, rows, drafts = [], [], {}
-        for sequence, length in plan.items():
+        spans, rows, drafts, room = [], [], {}, self._limits.draft_tokens
+        for sequence, length in step.counts.items():
             draft = Draft([], [])
             if length == sequence.pending:
-                draft = self._draft(sequence, least_chance)
+                draft = self._draft(sequence, least_chance, room)
+                room -= len(draft.tokens)
             start, drafts[sequence] = sequence.computed, draft
             tokens = sequence.tokens[start : start + length] + draft.tokens
             wanted = [length - 1 + decision.offset for decision in draft.decisions]
@@ -101,7 +108,7 @@ class Generator:
         sampled = self._sampler.sample(logits, rows) if rows else []
         picks = iter(sampled)
         for sequence, draft in drafts.items():
-            sequence.computed += plan[sequence]
+            sequence.computed += step.counts[sequence]
             try:
                 self._record(sequence, draft, list(islice(picks, len(draft.decisions))))
             except Exception as error:
@@ -109,10 +116,13 @@ class Generator:
             self._pool.share(sequence.table, sequence.tokens, sequence.computed)
         if any(pick.token is None for pick in sampled):
             self._scheduler.restart()  # The pages that caused it must not be shared.
+        if rows:  # Without a token to fetch, nothing has waited for a GPU to finish.
+            stream_rows = sum(len(span.tokens) for span in spans) - step.prompt_tokens
+            self._pacer.record(stream_rows, step.prompt_tokens, perf_counter() - began)
 
-    def _draft(self, sequence: Sequence, least_chance: float) -> Draft:
+    def _draft(self, sequence: Sequence, least_chance: float, room: int) -> Draft:
         try:
-            draft = self._drafter.draft(sequence, least_chance)
+            draft = self._drafter.draft(sequence, least_chance, room)
         except Exception as error:
             # Its tokens are computed all the same: another sequence may be counting on its pages.
             sequence.end = failure_from(error)

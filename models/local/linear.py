@@ -16,12 +16,13 @@ _TYPICAL_ROWS = 16
 def has_native_bfloat16() -> bool:
     """Elsewhere torch emulates bfloat16, several times slower than it computes float32."""
     capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    has_instructions = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return has_instructions and _onednn_takes(torch.bfloat16)
 
 
 def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
     """`x @ weight.T + bias`. The packing operators are private to torch, hence the last resort."""
-    packed = None if weight.is_cuda else _half_storage(weight, bias) or _onednn(weight, bias)
+    packed = (_half_storage(weight, bias) or _onednn(weight, bias)) if weight.is_cpu else None
     return packed or (lambda x: functional.linear(x, weight, bias))
 
 
@@ -45,12 +46,16 @@ def _half_storage(weight: Tensor, bias: Tensor | None) -> Linear | None:
     return lambda x: multiply(x, packed).mul_(loss)
 
 
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    """Some builds, such as that for Apple's processors, have no oneDNN."""
+    if not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
+        return False
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def _onednn(weight: Tensor, bias: Tensor | None) -> Linear | None:
-    operators = torch.ops.mkldnn
-    if not hasattr(operators, "_reorder_linear_weight"):
+    if not _onednn_takes(weight.dtype):
         return None
-    if weight.dtype == torch.bfloat16 and not operators._is_mkldnn_bf16_supported():
-        return None
-    packed = operators._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    multiply = operators._linear_pointwise.default.op
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default.op
     return lambda x: multiply(x, packed, bias, "none", [], "")

@@ -28,11 +28,13 @@ from tokentape.schemas.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 _LIMITS = {
-    "cpu": Limits(sequences=32, prefill_tokens=96, free_rows=10),
-    "cuda": Limits(sequences=256, prefill_tokens=2048, free_rows=128),
+    "cpu": Limits(sequences=32, prefill_tokens=96, draft_tokens=96, free_rows=10),
+    "cuda": Limits(sequences=256, prefill_tokens=2048, draft_tokens=256, free_rows=128),
 }
 _CPU_CACHE_TOKENS = 16384
-_PROBE = "The tape keeps every token, so a stream can go on from wherever it was cut, by anyone."
+_PROBE = "The tape keeps every token, so a stream can go on from wherever it was cut, by anyone. "
+_PROBE_TOKENS = {"cpu": 16, "cuda": cuda.PAGE_SIZE + 32}
+"""On a GPU, enough to cross a page and to be read without a graph."""
 _USE_UPSTREAM = "Serve it with vLLM or SGLang and pass --upstream."
 
 
@@ -86,17 +88,18 @@ def _limits(settings: EngineSettings, device: torch.device) -> Limits:
         usual,
         sequences=settings.max_batch or usual.sequences,
         prefill_tokens=settings.prefill_tokens or usual.prefill_tokens,
-        free_rows=usual.free_rows if settings.drafts else 0,
+        draft_tokens=usual.draft_tokens if settings.drafts else 0,
     )
 
 
 def _load_runner(
     checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, dtype: torch.dtype
 ) -> tuple[Runner, int]:
-    probe = checkpoint.vocabulary.encode(_PROBE)[:16]
+    probe = checkpoint.vocabulary.encode(_PROBE * 32)[: _PROBE_TOKENS[device.type]]
     try:
         longest = longest_context(AutoConfig.from_pretrained(checkpoint.folder))
         context_length = checkpoint.context_length(settings, longest)
+        del probe[min(context_length, settings.cache_tokens or context_length) :]
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, dtype=dtype, use_safetensors=True, output_loading_info=True
         )

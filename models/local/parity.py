@@ -16,15 +16,20 @@ def reference_logits(model: Any, tokens: list[int]) -> Tensor:
 
 
 def deviation(runner: Runner, tokens: list[int], expected: Tensor) -> float:
-    """The median relative error of a row of logits, over a prefill and then a step on the cache.
+    """The median relative error of a row of logits, in the worst of a prefill, a step of several
+    tokens on the cache, and steps of one.
 
     Not the largest: in bfloat16 a rounding may send one token to another expert.
     """
     pages = list(range(-(-len(tokens) // runner.page_size)))
-    cut = len(tokens) - 8
-    rows = []
-    for start, part in ((0, tokens[:cut]), (cut, tokens[cut:])):
-        rows.append(runner.logits([Span(part, start, pages, list(range(len(part))))]).float())
     spread = (expected - expected.mean(1, keepdim=True)).norm(dim=1)
-    errors = (torch.cat(rows) - expected).norm(dim=1) / spread
-    return torch.maximum(errors[:cut].median(), errors[cut:].median()).item()
+
+    def errors(start: int, end: int) -> Tensor:
+        span = Span(tokens[start:end], start, pages, list(range(end - start)))
+        wrong_by: Tensor = (runner.logits([span]).float() - expected[start:end]).norm(dim=1)
+        return wrong_by / spread[start:end]
+
+    last = len(tokens)
+    stages = [errors(0, last - 8), errors(last - 8, last - 3)]
+    stages.append(torch.cat([errors(start, start + 1) for start in range(last - 3, last)]))
+    return torch.stack([stage.median() for stage in stages]).max().item()

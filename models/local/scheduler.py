@@ -3,7 +3,9 @@
 from bisect import insort
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
+from tokentape.models.local.pacing import Pacer
 from tokentape.models.local.pages import PagePool
 from tokentape.models.local.sequence import Sequence
 
@@ -14,16 +16,25 @@ _rank = attrgetter("rank")
 class Limits:
     sequences: int
     prefill_tokens: int
-    """Prompt tokens in a step that live streams wait on. Other steps take four times as many."""
+    """The most prompt tokens in a step that live streams wait on; four times this otherwise."""
+    draft_tokens: int
+    """The most guessed tokens in a step, each of which takes a row of logits."""
     free_rows: int
-    """How many tokens cost as much to compute as a step costs to start. 0 turns drafts off."""
+    """How many tokens cost as much to compute as a step costs to start."""
+
+
+class Step(NamedTuple):
+    counts: dict[Sequence, int]
+    """How many of its pending tokens each sequence computes. Their pages are reserved."""
+    prompt_tokens: int
 
 
 class Scheduler:
     """Live before batch, then first come first served. The last in that order is preempted."""
 
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    def __init__(self, pool: PagePool, pacer: Pacer, limits: Limits) -> None:
         self._pool = pool
+        self._pacer = pacer
         self._limits = limits
         self._running: list[Sequence] = []
         self._waiting: list[Sequence] = []
@@ -44,33 +55,46 @@ class Scheduler:
             self._preempt()
         self._pool.forget()
 
-    def schedule(self) -> dict[Sequence, int]:
-        """How many of its pending tokens each sequence computes. Their pages are reserved."""
+    def schedule(self) -> Step:
         self._make_room_for_streams()
         self._admit()
         # Every row slows a step, so batch work yields most of its share while anyone live waits.
         live = sum(sequence.live for sequence in self._running)
         chosen = self._running[: live + max(1, self._limits.sequences // 4) if live else None]
-        budget = self._limits.prefill_tokens
-        plan = {s: min(s.pending, budget) for s in chosen if s.is_streaming}
-        if not any(sequence.live for sequence in plan):
-            budget *= 4
+        streams = {s: min(s.pending, self._limits.prefill_tokens) for s in chosen if s.is_streaming}
+        prompts = [sequence for sequence in chosen if not sequence.is_streaming]
+        # A batch job's prompt would only delay a live one's first token.
+        prompts = [sequence for sequence in prompts if sequence.live == prompts[0].live]
+        chunks = self._chunks(prompts, self._prompt_budget(streams, prompts)) if prompts else {}
+        return Step(streams | chunks, sum(chunks.values()))
 
-        prefilling = [sequence for sequence in chosen if not sequence.is_streaming]
-        for place, sequence in enumerate(prefilling, 1):
+    def _prompt_budget(self, streams: dict[Sequence, int], prompts: list[Sequence]) -> int:
+        most = self._limits.prefill_tokens
+        listeners = sum(sequence.live for sequence in streams)
+        if not listeners:
+            return 4 * most
+        # In a burst, more people wait for a first token than for a next one. That cannot last,
+        # since each such step turns short prompts into streams.
+        if sum(s.live and s.pending <= most for s in prompts) > listeners:
+            return most
+        return self._pacer.prompt_tokens(sum(streams.values()), most)
+
+    def _chunks(self, prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+        """The oldest prompt is sure of half the budget, and the rest goes to the shortest."""
+        oldest, *others = prompts
+        held_back = min(budget // 2, sum(sequence.pending for sequence in others))
+        chunks = {}
+        for sequence in (oldest, *sorted(others, key=attrgetter("pending"))):
             if not budget:
                 break
             self._reuse(sequence)
-            count = min(sequence.pending, budget)
-            # A long prompt leaves half of each step to its equals behind it.
-            if place == 1 < len(prefilling) and sequence.live == prefilling[1].live:
-                count = min(count, -(-budget // 2))
-            plan[sequence], budget = count, budget - count
+            count = chunks[sequence] = min(sequence.pending, budget - held_back)
+            budget, held_back = budget - count, 0
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
             # Shared before they are filled, so that equal prompts in one step are computed once.
             self._pool.share(sequence.table, sequence.tokens, sequence.computed + count)
-        return plan
+        return chunks
 
     def _make_room_for_streams(self) -> None:
         place = 0

@@ -1,5 +1,6 @@
 """The upstream server's wire format: finding out what it serves, and reading one completion."""
 
+import asyncio
 import logging
 import re
 from collections.abc import AsyncGenerator
@@ -21,6 +22,10 @@ _PROBE = "Tokens on tape: 1,024 naïve ones, 磁带"
 _TOKEN_ID = re.compile(r"token_id:(\d+)")
 _SILENCE_SECONDS = 600
 """Long, because a busy server says nothing while a request is in its queue."""
+STALL_SECONDS = 30.0
+"""The longest gap once tokens flow. A host that loses power closes no connection."""
+_SGLANG_RESERVE = 128
+"""SGLang refuses a limit that fills the context, and counts its speculative tokens in it too."""
 _LONGEST_EVENT = 16 << 20
 """The first event repeats the whole prompt."""
 
@@ -28,11 +33,15 @@ _LONGEST_EVENT = 16 << 20
 class Interrupted(Exception):
     """The completion broke off, and asking again may work."""
 
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class Rejected(Exception):
     """The server will not take this request."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
@@ -82,10 +91,16 @@ class Server:
             ) as reply:
                 if reply.status != 200:
                     raise _fault(reply.status, await reply.text(errors="replace"))
-                async for line in reply.content:
+                patience = None
+                while True:
+                    async with asyncio.timeout(patience):
+                        line = await reply.content.readline()
+                    if not line:
+                        return
                     data = line.removeprefix(b"data:").strip()
                     if line.startswith(b"data:") and data != b"[DONE]":
                         yield _chunk(orjson.loads(data), vocabulary)
+                        patience = STALL_SECONDS
         except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
             raise Interrupted(type(error).__name__) from error
 
@@ -105,7 +120,9 @@ def discover(checkpoint: Checkpoint, settings: EngineSettings) -> Server:
             listed = http.get(f"{url}/models", timeout=10).raise_for_status().json()["data"]
             model = _choose({model["id"]: model for model in listed}, settings)
             is_sglang = model.get("owned_by") == "sglang"
-            server = Server(url, headers, model["id"], is_sglang, model.get("max_model_len"))
+            longest = model.get("max_model_len")
+            longest = longest and longest - _SGLANG_RESERVE * is_sglang
+            server = Server(url, headers, model["id"], is_sglang, longest)
             _check_tokens(server, http, checkpoint)
             server.takes_grammars = _follows_a_grammar(server, http)
     except httpx.HTTPStatusError as error:
@@ -168,7 +185,7 @@ def _fault(status: int, text: str) -> Exception:
         text = body.get("error", body)["message"]
     except (AttributeError, KeyError, TypeError, ValueError):
         text = f"status {status}"
-    return Interrupted(text) if status >= 500 or status in (408, 429) else Rejected(status, text)
+    return (Interrupted if status >= 500 or status in (408, 429) else Rejected)(text, status)
 
 
 def _chunk(event: Json, vocabulary: Vocabulary) -> Chunk:

@@ -12,7 +12,8 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from hashlib import sha256
-from itertools import islice
+from heapq import nlargest
+from itertools import compress
 
 from tokentape.models.transcript import Transcript
 from tokentape.models.upstream.server import Chunk, Interrupted, Rejected, Server
@@ -23,7 +24,9 @@ log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0
 """How long a sequence goes on trying without getting a token."""
-_MOST_BIASES = 256
+_MOST_BIASES = 1024
+"""Past this, vLLM raises an error inside its engine."""
+_MOST_FAVOURED = 256
 _MOST_BANS = 8
 _BIAS = 100
 
@@ -61,7 +64,8 @@ class Stream:
             except Rejected as error:
                 self._on_rejection(error)
             except Interrupted as error:
-                self._sends_grammar = False  # vLLM answers 500 to a grammar it cannot compile.
+                # vLLM answers 500 to a grammar that it cannot compile.
+                self._sends_grammar &= error.status != 500
                 if stuck_since is None or transcript.produced > before:
                     stuck_since, pause = time.monotonic(), 0.05
                 if time.monotonic() - stuck_since >= PATIENCE_SECONDS:
@@ -133,7 +137,7 @@ class Stream:
     def _request(self) -> Json:
         transcript = self._transcript
         sampling, turn = transcript.sampling, transcript.turn
-        biases = sampling.logit_bias | (self._steering() if self._forbidden else {})
+        biases = self._steering() if self._forbidden else sampling.logit_bias
         request = {
             "prompt": transcript.tokens,
             "max_tokens": 1 if self._forbidden else transcript.limit - len(transcript.tokens),
@@ -157,13 +161,22 @@ class Stream:
         return request
 
     def _steering(self) -> dict[int, float]:
-        """Favour the allowed tokens if they are few or banning has not worked, else ban."""
-        matcher = self._transcript.matcher
-        flags = matcher.compute_logit_bias()[: self._vocabulary.size] if matcher else b""
-        allowed = list(islice((token for token, on in enumerate(flags) if on), _MOST_BIASES + 1))
-        if allowed and (len(allowed) <= _MOST_BIASES or len(self._forbidden) > _MOST_BANS):
-            return dict.fromkeys(allowed[:_MOST_BIASES], _BIAS)
-        return dict.fromkeys(self._forbidden, -_BIAS)
+        """Ban what was offered, or favour the allowed tokens if they are few or bans have failed.
+
+        Either way the request's own biases still rank the allowed tokens.
+        """
+        matcher, own = self._transcript.matcher, self._transcript.sampling.logit_bias
+        size = self._vocabulary.size
+        flags = matcher.compute_logit_bias()[:size] if matcher else b"\1" * size
+        bans = {token: bias for token, bias in own.items() if flags[token]}
+        bans |= dict.fromkeys(self._forbidden, -_BIAS)
+        is_wide = len(flags) - flags.count(0) > _MOST_FAVOURED
+        if is_wide and len(self._forbidden) <= _MOST_BANS and len(bans) <= _MOST_BIASES:
+            return bans
+        allowed = {token: own.get(token, 0) for token in compress(range(size), flags)}
+        lift = _BIAS - max(allowed.values(), default=0)
+        favoured = nlargest(_MOST_FAVOURED, allowed, key=allowed.__getitem__)
+        return {token: max(allowed[token] + lift, -_BIAS) for token in favoured}
 
 
 def _failure(what: str) -> Failure:

@@ -59,6 +59,9 @@ class FakeUpstream:
             return web.json_response({"choices": [choice]})
 
         self.requests.append(body)
+        # SGLang's check, with speculative decoding on.
+        if self.flavour == "sglang" and len(body["prompt"]) + body["max_tokens"] + 64 >= 900:
+            return _error(400)
         fault = self.faults.pop(0) if self.faults else (None, None)
         if isinstance(fault, int):
             return _error(fault)

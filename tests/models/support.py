@@ -7,6 +7,7 @@ from tokentape.schemas.chat import Chat, Message, Sampling
 from tokentape.schemas.settings import EngineSettings
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_STOP = {1: -100.0}
 
 
 def tool(name, description, *, strict=False, **properties):
@@ -42,6 +43,11 @@ def chat(text="hello", **options):
     sampling = {name: options.pop(name) for name in Sampling.model_fields if name in options}
     messages = options.pop("messages", None) or [Message(role="user", content=text)]
     return Chat(messages=messages, sampling=Sampling(**{"seed": 1} | sampling), **options)
+
+
+def endless(text="hello", **options):
+    """A request on which a tiny model never stops by itself."""
+    return chat(text, **{"logit_bias": NO_STOP, "max_tokens": 30} | options)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import pytest
 from tests.models.fake_upstream import FakeUpstream
 from tests.models.support import TICKET, Driver, chat, generate, generate_all, load, tool
 from tokentape.models.engine import Finish
+from tokentape.models.upstream import server as wire
 from tokentape.models.upstream import stream
 from tokentape.parsers import parse_message
 from tokentape.schemas.base import OperatorError
@@ -40,11 +41,12 @@ async def test_tokens_go_up_and_come_back_as_ids(server, connect):
     engine, request = await connect(), chat(temperature=0.5, top_k=5)
     output = await generate(engine, request)
     assert (output.text, output.end) == (STORY, Finish("stop", 1, cached_tokens=7))
-    assert (engine.card.engine, engine.card.context_length) == ("upstream", 900)
+    longest = {"vllm": 900, "sglang": 772}[server.flavour]
+    assert (engine.card.engine, engine.card.context_length) == ("upstream", longest)
     (sent,) = server.requests
     assert sent["prompt"] == engine.render(request).prompt_ids
     assert (sent["model"], sent["temperature"], sent["top_k"]) == ("served", 0.5, 5)
-    assert sent["max_tokens"] == 900 - len(sent["prompt"])
+    assert sent["max_tokens"] == longest - len(sent["prompt"])
 
 
 async def test_tenants_get_their_own_cache_salt(server, connect):
@@ -71,6 +73,37 @@ async def test_a_broken_stream_goes_on_from_its_tokens(server, connect, fault):
     assert (output.text, output.end.reason) == (STORY, "stop")
     first, *_, last = server.requests
     assert (last["prompt"], last["max_tokens"]) == (first["prompt"] + output.ids[:21], 79)
+
+
+async def test_a_stream_that_falls_silent_goes_on_over_a_new_connection(
+    server, connect, monkeypatch
+):
+    monkeypatch.setattr(wire, "STALL_SECONDS", 0.1)
+    engine = await connect()
+    server.faults = [("hang", 5)]
+    assert (await generate(engine, chat())).text == STORY
+
+
+async def test_a_busy_server_is_still_sent_the_grammar(server, connect):
+    server.script = RECORD
+    engine = await connect()
+    server.faults = [429, ("cut", 0)]
+    assert (await generate(engine, chat(response_format=TICKET))).text == RECORD
+    first, *_, last = server.requests
+    assert first == last
+
+
+async def test_steering_keeps_the_requests_biases_within_the_servers_limit(
+    server, connect, monkeypatch
+):
+    monkeypatch.setattr(stream, "_MOST_BIASES", 300)
+    server.grammars = "ignores"
+    engine = await connect()
+    shunned = [server.tokenizer.token_to_id(letter) for letter in "fF"]
+    biases = dict.fromkeys(range(2, 302), 0.0) | dict.fromkeys(shunned, -100.0)
+    output = await generate(engine, chat(response_format=TICKET, logit_bias=biases))
+    assert json.loads(output.text)["is_urgent"] is True
+    assert max(len(request["logit_bias"]) for request in server.requests) <= 300
 
 
 async def test_a_sequence_goes_on_from_every_logged_cut(server, connect):

@@ -8,31 +8,27 @@ from random import Random
 import pytest
 import torch
 
-from tests.models.support import TICKET, WEATHER, Driver, chat, generate, generate_all
+from tests.models.support import (
+    NO_STOP,
+    TICKET,
+    WEATHER,
+    Driver,
+    chat,
+    endless,
+    generate,
+    generate_all,
+)
 from tests.models.tiny import FAMILIES, save_tiny
 from tokentape.models.engine import Finish
 from tokentape.models.local.cpu import CpuRunner
 from tokentape.models.local.sequence import Sequence
 
-NO_STOP = {1: -100.0}
 SHARED = "the user and the assistant say hello to people in Paris, 0123456789. " * 4
 
 
 def prompts(count, seed=0):
     rng = Random(seed)
     return [SHARED + "".join(rng.choices("abcxyz ", k=rng.randint(1, 40))) for _ in range(count)]
-
-
-def endless(text="hello", **options):
-    return chat(text, **{"logit_bias": NO_STOP, "max_tokens": 30} | options)
-
-
-@pytest.fixture
-def spans(monkeypatch):
-    """The spans of each step that has run."""
-    seen, logits = [], CpuRunner.logits
-    monkeypatch.setattr(CpuRunner, "logits", lambda self, s: seen.append(s) or logits(self, s))
-    return seen
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -80,6 +76,15 @@ async def test_drafts_save_steps_but_never_come_from_another_tenant(tiny, option
     assert first.ids == stranger.ids == again.ids
     assert len(again.steps) < 0.7 * len(stranger.steps)
     assert len(again.logprobs) == len(first.logprobs)
+
+
+async def test_the_drafts_of_a_step_are_bounded_however_well_they_guess(tiny, spans):
+    engine, request = tiny(), endless(max_tokens=80)
+    for _ in range(8):
+        await generate(engine, request)
+    spans.clear()
+    await generate_all(engine, [request] * 32)
+    assert max(sum(len(span.wanted[1:]) for span in step) for step in spans) == 96
 
 
 async def test_the_prefix_cache_serves_one_tenant_only(tiny):

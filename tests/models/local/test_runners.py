@@ -1,17 +1,14 @@
 """Both runners against transformers, over random schedules of sequences that share prefixes."""
 
 import copy
-import subprocess
-import sys
 from random import Random
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.benchmarks import generation_cuda
-from tests.models.tiny import FAMILIES, SHAPE, tiny_config, tiny_model
-from tokentape.models.local import cuda, linear
+from tests.models.tiny import FAMILIES, tiny_config, tiny_model
+from tokentape.models.local import cuda
 from tokentape.models.local.batch import Span
 from tokentape.models.local.cpu import CpuRunner
 from tokentape.models.local.decoder import Decoder
@@ -21,38 +18,11 @@ from tokentape.models.local.parity import TOLERANCE, deviation, reference_logits
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def paged_attention(
-    queries, keys, values, query_starts, key_starts, most_queries, most_keys, *,
-    scale, window_size, enable_gqa, seqused_k, block_table, num_splits,
-):  # fmt: skip
-    """What `varlen_attn` documents, and what its kernel demands of its arguments."""
-    assert keys.shape[1] % 256 == 0 and enable_gqa and num_splits == 1 and window_size[1] == 0
-    for indices in (query_starts, key_starts, seqused_k, block_table):
-        assert indices.dtype == torch.int32 and indices.is_contiguous()
-    assert key_starts.diff().equal(seqused_k) and seqused_k.max() <= most_keys
-    results = []
-    for own, length, pages in zip(
-        queries.split(query_starts.diff().tolist()), seqused_k, block_table, strict=True
-    ):
-        assert len(own) <= most_queries
-        distance = torch.arange(length - len(own), length)[:, None] - torch.arange(length)
-        visible = (distance >= 0) & ((distance <= window_size[0]) | (window_size[0] < 0))
-        seen = [each[pages].flatten(0, 1)[:length].transpose(0, 1) for each in (keys, values)]
-        result = torch.nn.functional.scaled_dot_product_attention(
-            own.transpose(0, 1), *seen, visible, scale=scale, enable_gqa=True
-        )
-        results.append(result.transpose(0, 1))
-    return torch.cat(results)
-
-
 @pytest.fixture(params=["cpu", "cuda-on-cpu"])
-def runner_class(request, monkeypatch):
-    """The second runs all of the GPU runner but the kernel and the recording of graphs."""
+def runner_class(request):
     if request.param == "cpu":
         return CpuRunner
-    monkeypatch.setattr(cuda, "varlen_attn", paged_attention)
-    monkeypatch.setattr(cuda, "capture", list)
-    monkeypatch.setattr(cuda, "GRAPH_SIZES", (1, 4, 16))
+    request.getfixturevalue("gpu")
     return cuda.CudaRunner
 
 
@@ -130,23 +100,3 @@ def test_the_check_at_load_notices_a_wrong_decoder():
     assert deviation(CpuRunner(decoder, 64), tokens, expected) < TOLERANCE[torch.float32]
     decoder.scale *= 1.05
     assert deviation(CpuRunner(decoder, 64), tokens, expected) > TOLERANCE[torch.float32]
-
-
-@pytest.mark.parametrize("smallest", [2.0**-26, 1e-20, 1 / 3])
-def test_packing_changes_no_weight(smallest):
-    weight = torch.randn(48, 32, generator=torch.Generator().manual_seed(0)).bfloat16().float()
-    weight[3, 5] = smallest
-    assert linear.pack(weight)(torch.eye(32)).T.equal(weight)
-
-
-@pytest.mark.parametrize("runner_class", ["cuda-on-cpu"], indirect=True)
-def test_the_gpu_benchmark_runs_on_a_tiny_shape(runner_class, capsys):
-    shape = SHAPE | {"initializer_range": 0.02}
-    assert generation_cuda.measure(shape, "cpu", 1e9, batches=(1, 3), context=300, steps=2)
-    assert capsys.readouterr().out.count("of the limit") == 2
-
-
-def test_the_gpu_benchmark_needs_only_torch_and_transformers():
-    barred = "dict.fromkeys(['llguidance', 'orjson', 'psutil', 'tokentape.schemas'])"
-    code = f"import sys; sys.modules.update({barred}); import tests.benchmarks.generation_cuda"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

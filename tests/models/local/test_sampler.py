@@ -23,7 +23,6 @@ def row(position=0, *, seed=0, mask=None, prompt=(), produced=(), **options):
     sequence = SimpleNamespace(
         sampling=Sampling(seed=0, **options),
         seed=seed,
-        is_penalised=bool(prompt or produced),
         tally=lambda: ({*prompt, *produced}, Counter(produced)),
     )
     return Row(sequence, position, mask)
@@ -92,4 +91,14 @@ def test_a_row_is_drawn_alike_whatever_it_is_batched_with(sampler):
 def test_penalties_biases_and_masks(sampler, options, expected):
     logits = torch.full((SIZE,), -9.0)
     logits[:5] = torch.tensor([4, 3, 2, -1, -2])
-    assert draw(sampler, [row(**options), row()], logits) == [expected, 0]
+    assert draw(sampler, [row(**options), row()] * 40, logits) == [expected, 0] * 40
+
+
+def test_each_row_gets_as_many_alternatives_as_it_asked_for(sampler):
+    counts = [None, 0, 3] * 30 + [5]
+    picks = sampler.sample(LOGITS.repeat(91, 1), [row(logprobs=count) for count in counts])
+    best = LOGITS.log_softmax(0).topk(5)
+    for count, pick in zip(counts, picks, strict=True):
+        assert [token for token, _ in pick.alternatives] == best.indices[: count or 0].tolist()
+        values = [pick.logprob, *(value for _, value in pick.alternatives)]
+        assert values == pytest.approx(best.values[[0, *range(count or 0)]].tolist(), abs=1e-5)
