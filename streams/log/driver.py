@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 
 from tokentape.schemas.base import Json, OperatorError
 from tokentape.schemas.codec import decode, encode
+from tokentape.streams.clock import next_beat
 from tokentape.streams.log.base import (
     FILLER_KEY,
     MAX_VALUE_BYTES,
@@ -33,8 +34,6 @@ SNAPSHOT_SECONDS = 1.0
 RETRY_SECONDS = 0.5
 QUIET_SECONDS = 5.0
 """After this long with no delivery, ask the log: the last entry may be the one that was dropped."""
-LOOK_AHEAD_SECONDS = 0.1
-"""While the host works through old entries, as after a takeover, new ones are read this often."""
 STOP_SECONDS = 1.0
 """How long a last snapshot may hold up a handover."""
 INBOX_BYTES = 4 << 20
@@ -68,8 +67,8 @@ class PartitionDriver:
         self._wake = asyncio.Event()
         self._stopping = False
         self._offset = 0
-        self._saved_offset = 0
-        self._save_at = self._look_at = 0.0
+        self.saved_offset = 0
+        self._save_at = 0.0
         self._was_oversized = False
         self._is_waiting = False
 
@@ -99,7 +98,7 @@ class PartitionDriver:
 
     async def _run_from_snapshot(self) -> None:
         self._offset, state = self._load()
-        self._saved_offset = self._offset
+        self.saved_offset = self._offset
         end = await self._end()
         if self._offset > end:
             raise OperatorError(
@@ -108,7 +107,7 @@ class PartitionDriver:
             )
         fold = await self._spec.open(self._partition, state)
         try:
-            self._save_at = _now() + SNAPSHOT_SECONDS
+            self._save_at = next_beat(SNAPSHOT_SECONDS)
             await self._read_up_to(fold, end)
             while not self._stopping:
                 if self._inbox:
@@ -121,22 +120,15 @@ class PartitionDriver:
                     if self._load().offset > self._offset:
                         return  # Another owner got further meanwhile: adopt its snapshot.
                     await self._read_up_to(fold, end)
-                elif self._inbox:
-                    await self._take_delivery(fold)
+                elif self._inbox and (entry := self._take()).offset == self._offset:
+                    await self._apply(fold, entry)
             await self._save(fold)
         finally:
             await fold.close()
 
-    async def _take_delivery(self, fold: Fold) -> None:
-        if (entry := self._take()).offset == self._offset:
-            await self._apply(fold, entry)
-        elif _now() >= self._look_at:
-            await self._read_up_to(fold, await self._end())
-            self._look_at = _now() + LOOK_AHEAD_SECONDS
-
     async def _wait(self, fold: Fold) -> bool:
         """Wait for a delivery or for the next snapshot. False if all stayed quiet."""
-        is_unsaved = self._offset != self._saved_offset
+        is_unsaved = self._offset != self.saved_offset
         deadline = self._save_at if is_unsaved else _now() + QUIET_SECONDS
         self._wake.clear()
         timer = asyncio.get_running_loop().call_at(deadline, self._wake.set)
@@ -183,8 +175,8 @@ class PartitionDriver:
                     len(snapshot),
                 )
         self._was_oversized, self._is_waiting = is_oversized, False
-        self._saved_offset = self._offset
-        self._save_at = _now() + SNAPSHOT_SECONDS
+        self.saved_offset = self._offset
+        self._save_at = next_beat(SNAPSHOT_SECONDS)
 
     def _load(self) -> Snapshot:
         if (data := self._table.load(self._partition)) is not None:
@@ -223,6 +215,21 @@ class FoldDriver:
             if driver := self._drivers.get(entry.partition):
                 driver.deliver(entry)
 
+    def saved_offsets(self) -> dict[int, int]:
+        return {partition: driver.saved_offset for partition, driver in self._drivers.items()}
+
+    async def take_on(self, partitions: Collection[int]) -> dict[int, int]:
+        """Own these, and say where deliveries should start. The drivers read what came before."""
+        ends: dict[int, int] = {}
+        for partition in partitions:
+            while partition not in ends:
+                try:
+                    _, ends[partition] = await self._log.bounds(self._spec.topic, partition)
+                except LogUnavailable:
+                    await asyncio.sleep(RETRY_SECONDS)
+        await self.own(partitions)
+        return ends
+
     async def own(self, partitions: Collection[int]) -> None:
         """Start the new partitions, and stop the others after a last snapshot."""
         for partition in partitions:
@@ -254,12 +261,7 @@ async def run_plainly(log: Log, spec: FoldSpec, table: SnapshotTable) -> None:
     driver = FoldDriver(log, spec, table)
 
     async def feed(partitions: frozenset[int]) -> None:
-        ends = dict.fromkeys(partitions, 0)
-        with suppress(LogUnavailable):
-            for partition in partitions:
-                _, ends[partition] = await log.bounds(spec.topic, partition)
-        await driver.own(partitions)
-        async with aclosing(log.follow(spec.topic, ends)) as batches:
+        async with aclosing(log.follow(spec.topic, await driver.take_on(partitions))) as batches:
             async for batch in batches:
                 driver.deliver(batch)
 

@@ -14,6 +14,7 @@ from tokentape.schemas.deltas import DeltaFrame, Mark
 from tokentape.schemas.records import split
 from tokentape.schemas.tokens import Checkpoint, Frame
 from tokentape.streams.catalog import ModelTopics
+from tokentape.streams.clock import next_beat
 from tokentape.streams.log.base import Entry, Log, LogUnavailable
 from tokentape.streams.outbox import Outbox
 from tokentape.streams.processor.join import RecordJoin
@@ -22,7 +23,7 @@ from tokentape.streams.unreadable import MISSHAPEN, report_unreadable
 
 logger = logging.getLogger(__name__)
 
-PAUSE_SECONDS = 0.1
+PASS_SECONDS = 0.2
 """Between two passes, so that records are written several at a time."""
 RETRY_SECONDS = 1.0
 REMEMBERED_FRAMES = 512
@@ -70,7 +71,7 @@ class Archiver:
         """Join our own frames for as long as the log holds nothing else between them."""
         while True:
             await self._has_work.wait()
-            await asyncio.sleep(PAUSE_SECONDS)
+            await asyncio.sleep(next_beat(PASS_SECONDS) - asyncio.get_running_loop().time())
             while self._own and self._own[0].offset.done():
                 sent, deltas, tape, after = self._own.popleft()
                 if (offset := sent.result()) < self._deltas.offset:

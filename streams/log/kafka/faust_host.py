@@ -1,19 +1,22 @@
 """Hosts a fold in Faust: an agent feeds the driver, and a table holds the snapshots.
 
-Faust shares out the partitions, restores the table and streams the input. Nothing depends on its
-acks or commits, which may repeat or skip events: the driver goes by the snapshot's offset.
+Faust shares out the partitions, restores the table and runs the agent. The agent's stream carries
+whole fetches from the log's own reader. Faust's way, a hop between threads and four tasks for each
+record, costs more than the fold and splits one step's output over several requests.
 """
 
 import asyncio
 import logging
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import aclosing, suppress
 from typing import Any
 
 import faust
 import mode
 from faust.app.base import BootStrategy
-from faust.types import StreamT
+from faust.transport.drivers.aiokafka import Consumer
+from faust.types import TP, StreamT
 from faust.types.auth import CredentialsT
 from mode.threads import ServiceThread, WorkerThread
 
@@ -26,14 +29,16 @@ from tokentape.streams.log.kafka.access import (
     SESSION_SECONDS,
     Access,
 )
+from tokentape.streams.log.kafka.reader import Reader
 
 logger = logging.getLogger(__name__)
 
-BUSY_POLL_MS, IDLE_POLL_MS = 250, 3000
-_GATHERED_BYTES = 1 << 20
-_CALM_SECONDS = 2.0
+RECOVERY_POLL_MS, IDLE_POLL_MS = 100, 1500
 COMMIT_SECONDS = 10.0
-"""Commits only show lag in Kafka's tools, and spare a new owner some skipping."""
+GATHER_SECONDS = 0.25
+"""Between the fetches of a fold that is not urgent."""
+_BACKLOG_BYTES = 512 << 10
+_NEVER_SECONDS = 1e9
 _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 3.0
 
@@ -68,19 +73,33 @@ class _ConsumerThread(WorkerThread):
         pass
 
 
+class _Member(Consumer):
+    """Holds the input's partitions in the group, but streams only the table's changelog."""
+
+    saved_offsets: Callable[[], dict[TP, int]]
+
+    def resume_partitions(self, tps: Iterable[TP]) -> None:
+        changelogs = self.app.tables.changelog_topics
+        super().resume_partitions({tp for tp in tps if tp.topic in changelogs})
+
+    async def commit(self, *_: Any, **__: Any) -> bool:
+        """Only so that Kafka's tools show lag: nothing reads these offsets back."""
+        offsets = self.saved_offsets()
+        return bool(offsets) and not self.app.rebalancing and await self._commit(offsets)
+
+
 class FaustHost:
     """One life of a Faust app. It cannot be started twice."""
 
     def __init__(
         self, log: Log, access: Access, spec: FoldSpec, changelog: Topic, folder: str
     ) -> None:
-        self._log = log
+        self._log, self._access = log, access
         self._changelog = changelog
         self._input = access.name(spec.topic.name)
         self._driver = FoldDriver(log, spec, self)
         self._is_urgent = spec.is_urgent
-        self._is_busy = False
-        self._calming: asyncio.TimerHandle | None = None
+        self._fetching: asyncio.Future[None] | None = None
         self.app = app = faust.App(
             access.name(spec.name),
             broker=[f"kafka://{server}" for server in access.servers],
@@ -91,11 +110,11 @@ class FaustHost:
             broker_rebalance_timeout=SESSION_SECONDS,
             broker_request_timeout=2 * PATIENCE_SECONDS,
             broker_commit_interval=COMMIT_SECONDS,
+            broker_max_poll_interval=_NEVER_SECONDS,  # It polls only while it restores the table.
             agent_supervisor=mode.CrashingSupervisor,
             datadir=folder,
             store="memory://",
             table_standby_replicas=0,
-            stream_buffer_maxsize=64,
             stream_wait_empty=False,
             topic_allow_declare=False,
             topic_disable_leader=True,
@@ -105,7 +124,10 @@ class FaustHost:
             loop=asyncio.get_running_loop(),
         )
         app.boot_strategy = _ConsumerOnly(app)
+        transport: Any = app.transport
+        transport.Consumer = _Member
         consumer: Any = app.consumer
+        consumer.saved_offsets = self._saved_offsets
         self._thread = consumer._thread
         self._thread.Worker = _ConsumerThread
         self._table = app.Table(
@@ -116,7 +138,9 @@ class FaustHost:
             recovery_buffer_size=16,
             on_recover=self._on_recovered,
         )
-        app.agent(app.topic(self._input, allow_empty=True), name="fold")(self._agent)
+        app.topics.add(app.topic(self._input))
+        self._fetches = app.channel(maxsize=1)
+        app.agent(self._fetches, name="fold")(self._agent)
         app.on_partitions_assigned.connect(self._on_assigned)
 
     def load(self, partition: int) -> bytes | None:
@@ -165,41 +189,38 @@ class FaustHost:
             with suppress(RuntimeError):  # It is closed already.
                 loop.call_soon_threadsafe(loop.stop)
 
-    async def _agent(self, stream: StreamT[bytes]) -> None:
-        async for event in stream.events():
-            message = event.message
-            entry = Entry(message.partition, message.offset, message.key, message.value)
-            self._driver.deliver((entry,))
-            self._poll_briskly(gathers=not self._is_urgent())
+    async def _agent(self, fetches: StreamT[list[list[Entry]]]) -> None:
+        async for batches in fetches:
+            for batch in batches:
+                self._driver.deliver(batch)
+
+    async def _fetch(self, partitions: set[int]) -> None:
+        starts = await self._driver.take_on(partitions)
+        async with (
+            aclosing(Reader(self._access)) as reader,
+            aclosing(reader.follow(self._input, starts)) as fetches,
+        ):
+            async for batches in fetches:
+                await self._fetches.put(batches)
+                if not self._is_urgent() and _size(batches) < _BACKLOG_BYTES:
+                    await asyncio.sleep(GATHER_SECONDS)
 
     async def _on_assigned(self, *_: Any, **__: Any) -> None:
-        self._poll_briskly(gathers=False)
-
-    def _poll_briskly(self, *, gathers: bool) -> None:
-        """A long poll delays each step of a recovery, and any partition whose last records waited
-        0.1 s for the event loop. A short one costs CPU, so it lasts only while there is work."""
-        self._is_busy = True
-        self._set_poll(BUSY_POLL_MS, _GATHERED_BYTES if gathers else 1)
-        if self._calming is None:
-            self._calm_down()
-
-    def _calm_down(self) -> None:
-        self._calming = None
-        if self._is_busy:
-            self._is_busy = False
-            self._calming = asyncio.get_running_loop().call_later(_CALM_SECONDS, self._calm_down)
-        else:
-            self._set_poll(IDLE_POLL_MS, 1)
-
-    def _set_poll(self, ms: int, least_bytes: int) -> None:
-        # Faust has no setting for these. The last only wakes the fetcher to look around.
-        fetcher = self._thread._consumer._fetcher
-        fetcher._fetch_max_wait_ms, fetcher._fetch_min_bytes = ms, least_bytes
-        fetcher._fetcher_timeout = IDLE_POLL_MS / 1000
+        self._set_poll(RECOVERY_POLL_MS)
 
     async def _on_recovered(self) -> None:
-        assigned = self.app.consumer.assignment()
-        await self._driver.own({tp.partition for tp in assigned if tp.topic == self._input})
+        self._set_poll(IDLE_POLL_MS)
+        if self._fetching:
+            self._fetching.cancel()
+        owned = {tp.partition for tp in self.app.consumer.assignment() if tp.topic == self._input}
+        self._fetching = self.app.add_future(self._fetch(owned))
+
+    def _set_poll(self, ms: int) -> None:
+        """A long poll holds up each step of a recovery, and Faust has no setting for it."""
+        self._thread._consumer._fetcher._fetch_max_wait_ms = ms
+
+    def _saved_offsets(self) -> dict[TP, int]:
+        return {TP(self._input, n): offset for n, offset in self._driver.saved_offsets().items()}
 
 
 async def run_in_faust(log: Log, access: Access, spec: FoldSpec, changelog: Topic) -> None:
@@ -208,6 +229,10 @@ async def run_in_faust(log: Log, access: Access, spec: FoldSpec, changelog: Topi
             reason = await FaustHost(log, access, spec, changelog, folder).run()
             logger.warning("restarting Faust for %s: %r", spec.name, reason)
             await asyncio.sleep(_RESTART_SECONDS)
+
+
+def _size(batches: list[list[Entry]]) -> int:
+    return sum(len(entry.value or b"") for batch in batches for entry in batch)
 
 
 def _credentials(access: Access) -> CredentialsT | None:

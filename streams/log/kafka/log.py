@@ -77,13 +77,13 @@ class KafkaLog(Log):
     async def follow(
         self, topic: Topic, starts: Mapping[int, int]
     ) -> AsyncGenerator[list[Entry], None]:
-        reader = Reader(self._access)
-        try:
-            async with aclosing(reader.follow(self._access.name(topic.name), starts)) as batches:
-                async for batch in batches:
+        async with (
+            aclosing(Reader(self._access)) as reader,
+            aclosing(reader.follow(self._access.name(topic.name), starts)) as fetches,
+        ):
+            async for batches in fetches:
+                for batch in batches:
                     yield batch
-        finally:
-            await reader.close()
 
     def share(self, group: str, topic: Topic) -> AsyncGenerator[frozenset[int], None]:
         access = self._access
@@ -112,7 +112,7 @@ class KafkaLog(Log):
         try:
             await self._writer.close()
         finally:
-            await self._reader.close()
+            await self._reader.aclose()
 
     async def _ensure(self, topic: Topic, partitions: int, tuning: Mapping[str, object]) -> int:
         if topic not in self._ensured:

@@ -80,8 +80,8 @@ class Reader:
 
     async def follow(
         self, topic: str, starts: Mapping[int, int]
-    ) -> AsyncGenerator[list[Entry], None]:
-        """Long polls, one per broker. They hold up this reader's connections, so use it alone."""
+    ) -> AsyncGenerator[list[list[Entry]], None]:
+        """The batches of each long poll. Polls hold up a reader's connections, so use it alone."""
         offsets = dict(starts)
         polls: dict[int, asyncio.Task[dict[int, Fetched]]] = {}
         polled: dict[int, int] = {}
@@ -97,16 +97,16 @@ class Reader:
                 await asyncio.wait(polls.values(), return_when=asyncio.FIRST_COMPLETED)
                 for leader in [leader for leader, poll in polls.items() if poll.done()]:
                     polled = {each: other for each, other in polled.items() if other != leader}
-                    for partition, fetched in polls.pop(leader).result().items():
-                        offsets[partition] = fetched.next_offset
-                        if fetched.entries:
-                            yield fetched.entries
+                    results = polls.pop(leader).result()
+                    offsets.update((each, got.next_offset) for each, got in results.items())
+                    if batches := [got.entries for got in results.values() if got.entries]:
+                        yield batches
             await asyncio.Future()
         finally:
             for poll in polls.values():
                 poll.cancel()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._client.close()
 
     async def _poll(self, leader: int, topic: str, starts: dict[int, int]) -> dict[int, Fetched]:

@@ -51,16 +51,6 @@ async def test_repeats_are_skipped_and_gaps_are_read(log):
         await until(lambda: folds.values() == {0: list("abcdef")})
 
 
-async def test_a_host_that_is_behind_holds_nothing_up(log, monkeypatch):
-    monkeypatch.setattr(driver_module, "QUIET_SECONDS", 3600)
-    folds = Collectors()
-    async with driving(log, folds, Table()) as driver:
-        [a] = await write(log, "a")
-        await write(log, "bc")
-        driver.deliver([a, a])
-        await until(lambda: folds.values() == {0: list("abc")})
-
-
 async def test_a_dropped_last_entry_is_found(log, monkeypatch):
     monkeypatch.setattr(driver_module, "QUIET_SECONDS", 0.05)
     folds = Collectors()

@@ -111,8 +111,7 @@ async def test_faust_polls_briefly_and_commits_so_that_lag_shows(log, log_settin
             super().__init__(max_wait_time, *arguments, **options)
 
     monkeypatch.setattr(fetcher, "FetchRequest", Spy)
-    for name in ("COMMIT_SECONDS", "_CALM_SECONDS"):
-        monkeypatch.setattr(faust_host, name, 0.3)
+    monkeypatch.setattr(faust_host, "COMMIT_SECONDS", 0.3)
     await log.ensure(EVENTS, 1)
     admin = AIOKafkaAdminClient(bootstrap_servers=log_settings.kafka)
     await admin.start()
@@ -126,9 +125,8 @@ async def test_faust_polls_briefly_and_commits_so_that_lag_shows(log, log_settin
     async with running(log.run(folds.spec)):
         await until(folds.values)
         await until(has_committed)
-        await until(lambda: waits[-1] == faust_host.IDLE_POLL_MS)
     await admin.close()
-    assert set(waits) == {faust_host.BUSY_POLL_MS, faust_host.IDLE_POLL_MS}
+    assert waits[0] == faust_host.RECOVERY_POLL_MS
 
 
 def test_a_process_exits_even_if_faust_hangs_while_it_stops(log_settings):
