@@ -55,6 +55,10 @@ class Vocabulary:
             return [self.defuse(item) for item in value]
         return value
 
+    def unescape(self, text: str) -> str:
+        """Undo what printing a defused string as Python or as ASCII JSON does to its breaks."""
+        return text.replace(ascii(_BREAK)[1:-1], _BREAK)
+
     def readable(self, text: str) -> str:
         """Text that holds defused parts, as people wrote it."""
         return text.replace(_BREAK, "")

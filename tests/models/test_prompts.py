@@ -149,6 +149,87 @@ def test_instructions_join_the_users_turn_where_a_template_would_lose_them(plann
     assert prompt == "[system\n\ndeveloper\n\nuser]"
 
 
+EACH = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
+
+
+def says(*turns):
+    return [Message(role=turn.split(":")[0], content=turn.split(":")[1]) for turn in turns]
+
+
+def rejecting(condition, template=EACH):
+    return f"{{% for m in messages if {condition} %}}{{{{ 1 / 0 }}}}{{% endfor %}}{template}"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (EACH, "[system:1][user:2][assistant:3][system:4][user:5][user:6]"),
+        (
+            EACH.replace("messages", "messages if m.role != 'system' or m == messages[0]"),
+            "[system:1][user:2][assistant:3][user:4\n\n5][user:6]",
+        ),
+        (
+            "{% for m in messages %}{% if not loop.first and m.role in ('system', "
+            "loop.previtem.role) %}{{ 1 / 0 }}{% endif %}{% endfor %}" + EACH,
+            "[system:1][user:2][assistant:3][user:4\n\n5\n\n6]",
+        ),
+    ],
+    ids=["shows", "loses", "alternates"],
+)
+def test_instructions_in_mid_conversation_are_never_lost(planner, template, expected):
+    messages = says("system:1", "user:2", "assistant:3", "developer:4", "user:5", "user:6")
+    assert planner(template).render(chat(messages=messages)).prompt == expected
+
+
+def test_a_template_that_reads_one_instruction_gets_them_joined(planner):
+    template = "{{ messages[0].content if messages[0].role in ('system', 'developer') }}"
+    messages = says("system:1", "developer:2", "user:3")
+    assert planner(template).render(chat(messages=messages)).prompt == "1\n\n2"
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Zü', "null", "[1]", '{"city": "\\ud83d"}'])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "{% for value in call.function.arguments.values() %}{{ value }}{% endfor %}",
+        "{{ call.function.arguments }}",
+    ],
+)
+def test_a_call_that_went_wrong_does_not_end_the_conversation(planner, call, arguments):
+    prompt = (
+        planner(calls_template(call)).render(chat(messages=history(arguments=arguments))).prompt
+    )
+    assert prompt.endswith(f"{arguments}Hi")
+
+
+def test_parallel_calls_take_turns_where_a_template_shows_only_one(planner):
+    template = calls_template("{{ call.function.arguments.values() | join if loop.first }}")
+    calls = [ToolCall(id=n, name="f", arguments=f'{{"n": "{n}"}}') for n in "abc"]
+    results = [Message(role="tool", tool_call_id=n, content=n.upper()) for n in "cab"]
+    messages = [Message(role="assistant", tool_calls=calls), *results]
+    assert planner(template).render(chat(messages=messages)).prompt.endswith("aAbBcC")
+
+
+def test_text_before_a_call_joins_the_reasoning_where_a_template_takes_only_one(planner):
+    shown = calls_template("{{ call.function.arguments }}{{ m.thinking }}")
+    render = planner(rejecting("m.thinking and m.content", shown)).render
+    assert "Hi\n\nWait." in render(chat(messages=history(content="Wait."))).prompt
+
+
+def test_a_tool_needs_no_description_even_where_the_template_does(planner):
+    bare = {"type": "function", "function": {"name": "now"}}
+    template = "{% for t in tools %}{{ t.function.name + t.function.description }}{% endfor %}"
+    assert planner(template).render(chat(tools=[bare])).prompt == "now"
+    assert json.dumps([bare]) in planner("{{ tools | tojson }}").render(chat(tools=[bare])).prompt
+
+
+@pytest.mark.parametrize("how", ["string", "tojson(ensure_ascii=True)"])
+def test_a_template_that_escapes_text_shows_control_spellings_as_written(planner, how):
+    prompting = planner(f"{{{{ [messages[0].content] | {how} }}}}").render(chat("<think>"))
+    assert prompting.prompt[2:-2] == "<think>"
+    assert CONTROL_IDS.isdisjoint(prompting.prompt_ids)
+
+
 def test_a_template_that_reads_only_parts_gets_parts(planner):
     template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
     assert planner(template).render(chat("hello")).prompt == "hello"
