@@ -40,8 +40,6 @@ def stamp():
 
 @dataclass
 class Tally:
-    events: int = 0
-    completed: int = 0
     broken: int = 0
     delays: list[int] = field(default_factory=list)
 
@@ -58,7 +56,6 @@ class Client(asyncio.Protocol):
 
     def data_received(self, data):
         tally = self.tally
-        tally.events += data.count(b"data: ")
         if b"@" in data:
             now = time.monotonic_ns() // 1000
             tally.delays += [now - int(made) for made in STAMPS.findall(data)]
@@ -66,9 +63,7 @@ class Client(asyncio.Protocol):
         self.tail = seen[-40:]
         self.has_calls |= b'"name":"read_file"' in seen  # The last of the three.
         if seen.endswith(b"\r\n" + LAST_CHUNK):
-            is_whole = self.has_calls and b"[DONE]" in seen
-            tally.completed += is_whole
-            tally.broken += not is_whole
+            tally.broken += not (self.has_calls and b"[DONE]" in seen)
             self.has_calls = False
             self.transport.write(request())
         elif data.startswith((b"HTTP/1.1 4", b"HTTP/1.1 5")):
@@ -100,11 +95,11 @@ async def drive(url, pids, *, streams, ramp, seconds, at_edges=lambda: None):
         connection = loop.create_connection(lambda: Client(tally), address.hostname, address.port)
         transports.append((await connection)[0])
     await asyncio.to_thread(at_edges)
-    tally.events, tally.completed, tally.delays = 0, 0, []
+    tally.delays = []
     before, start = {name: cpu_seconds(pid) for name, pid in pids.items()}, loop.time()
     await asyncio.sleep(seconds)
     cpu = {name: cpu_seconds(pid) - before[name] for name, pid in pids.items()}
-    window = Window(loop.time() - start, Tally(**vars(tally) | {"delays": tally.delays[:]}), cpu)
+    window = Window(loop.time() - start, Tally(tally.broken, tally.delays[:]), cpu)
     await asyncio.to_thread(at_edges)
     for transport in transports:
         transport.abort()
