@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,7 @@ from tokentape.streams.log.base import Entry, Log
 from tokentape.streams.metrics import LAG, TAKEOVERS, TOKENS
 from tokentape.streams.tasks import together
 from tokentape.streams.unreadable import set_aside
-from tokentape.streams.worker.admission import Admission, admit, failure_of, refuse
+from tokentape.streams.worker.admission import LOOK_AHEAD, Admission, Admitter, failure_of, refuse
 from tokentape.streams.worker.first_submit import SubmitKeys
 from tokentape.streams.worker.generation import Generations, Turn
 from tokentape.streams.worker.leases import Leases
@@ -69,6 +70,7 @@ class Reign:
             pins[STALL_PIN] = inheritance.stalls[0]
         self.tape = TapeWriter(self._log, worker.topics.tokens, partition, inheritance.at, pins)
         self.generations = Generations(worker.engine, self.tape)
+        self._admitter = Admitter(worker.engine)
         self._leases = Leases(worker.settings.abandon_seconds)
         self._keys = SubmitKeys(self._log, self._requests, partition, self.tape.requests)
         self._stalls: int | None = len(inheritance.stalls)
@@ -129,9 +131,9 @@ class Reign:
         starts = {self._partition: self.tape.requests}
         async with aclosing(self._log.follow(self._requests, starts)) as batches:
             async for batch in batches:
-                for entry in batch:
+                for entry, request in self._decode_ahead(batch, backlog_end):
                     await self.tape.room()
-                    match self._decode(entry):
+                    match request:
                         case Submit() as submit:
                             await self._open(submit, entry, entry.offset < backlog_end)
                         case Close() as close:
@@ -141,6 +143,16 @@ class Reign:
                         case Watch(ids=ids):
                             self._leases.renew(ids)
                     self.tape.requests = entry.offset + 1
+
+    def _decode_ahead(
+        self, batch: list[Entry], backlog_end: int
+    ) -> Iterator[tuple[Entry, Request | None]]:
+        for start in range(0, len(batch), LOOK_AHEAD):
+            some = [(entry, self._decode(entry)) for entry in batch[start : start + LOOK_AHEAD]]
+            # A backlog is prepared one by one, to tell which request it is that kills workers.
+            self._admitter.expect(request for entry, request in some if entry.offset >= backlog_end)
+            yield from some
+        self._admitter.expect(())
 
     def _decode(self, entry: Entry) -> Request | None:
         with set_aside(self._requests, entry):
@@ -168,7 +180,10 @@ class Reign:
     async def _begin(self, request: Submit, entry: Entry, is_backlog: bool) -> None:
         opened, prompting, plan = await self._admit(request, is_backlog)
         await self.tape.room()
-        self.tape.write(opened)
+        if prompting and self._worker.open_responses and not is_backlog:
+            self.tape.write_with_step(opened)
+        else:
+            self.tape.write(opened)
         self.tape.requests = entry.offset + 1
         self.tape.unpin(STALL_PIN)
         if prompting is None:
@@ -195,7 +210,7 @@ class Reign:
                 self.tape.pin(STALL_PIN)
                 self.tape.write(encode_event(Resumed(id=request.id, opened=False)))
             await self.tape.flush()
-        return await asyncio.to_thread(admit, self._worker.engine, request)
+        return await self._admitter.admit(request)
 
     def _close(self, close: Close) -> None:
         self._leases.end(close.id)

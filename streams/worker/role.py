@@ -9,7 +9,7 @@ from tokentape.models.engine import Engine
 from tokentape.schemas.settings import LogSettings, WorkerSettings
 from tokentape.streams.catalog import register
 from tokentape.streams.log.base import Log, LogUnavailable, ValueTooLarge
-from tokentape.streams.metrics import CACHE_USE, OPEN_RESPONSES, OWNED_PARTITIONS, TOKENS
+from tokentape.streams.metrics import CACHE_USE, OPEN_RESPONSES, OWNED_PARTITIONS, TAKEOVERS, TOKENS
 from tokentape.streams.tasks import task_group, together
 from tokentape.streams.worker.generation import Choice
 from tokentape.streams.worker.recovery import take_over
@@ -34,6 +34,7 @@ async def run_worker(
     OPEN_RESPONSES.labels(topics.model).set_function(lambda: worker.open_responses)
     OWNED_PARTITIONS.labels(topics.model).set_function(lambda: len(worker.reigns))
     CACHE_USE.labels(topics.model).set_function(engine.cache_use)
+    TAKEOVERS.labels(topics.model)  # Starts at 0: Prometheus misses a counter's first value.
     retention_ms = int(log_settings.retention_hours * 3_600_000)
     try:
         await together(_step(worker), _follow_assignments(worker, retention_ms))
@@ -50,6 +51,8 @@ async def _step(worker: Worker) -> None:
             choice = cast(Choice, progress.key)
             choice.generations.advance(choice, progress)
         generated.inc(tokens)
+        for reign in worker.reigns:
+            reign.tape.end_step()
         for reign in list(worker.reigns):
             await reign.tape.room()
         await asyncio.sleep(0)  # Lets the frames leave before the next step is set up.

@@ -8,11 +8,13 @@ import orjson
 
 from tokentape.schemas.codec import encode
 from tokentape.schemas.tokens import TICK_SECONDS, Checkpoint, Event, Frame, Run
-from tokentape.streams.clock import now_ms
+from tokentape.streams.clock import next_beat, now_ms
 from tokentape.streams.log.base import Log, Topic
 from tokentape.streams.readers import TapeReader
 
 FULL_FRAME_BYTES = 1 << 20
+FRAME_SECONDS, BURST_SECONDS = 0.002, 0.03
+"""Past a short burst, steps that come faster than this share frames, which cost far more."""
 # Generous estimates, since measuring a run would mean encoding it twice.
 RUN_BYTES, TOKEN_BYTES, LOGPROBS_BYTES = 80, 30, 2000
 
@@ -43,7 +45,7 @@ class TapeWriter:
         self._pin_changes: list[tuple[str, bool]] = []
         self._entries: list[Any] = []
         self._bytes = 0
-        self._has_entries, self._has_room = asyncio.Event(), asyncio.Event()
+        self._is_due, self._has_room = asyncio.Event(), asyncio.Event()
         self._has_room.set()
         self._written = asyncio.Event()
         """Set once the entries now being gathered stand."""
@@ -52,9 +54,18 @@ class TapeWriter:
 
     def write(self, event: bytes) -> None:
         self._add(orjson.Fragment(event), len(event))
+        self._is_due.set()
+
+    def write_with_step(self, event: bytes) -> None:
+        """Spare the event a frame of its own, which costs every later role a round trip."""
+        self._add(orjson.Fragment(event), len(event))
 
     def write_run(self, run: Run) -> None:
         self._add(run, RUN_BYTES + len(run[4]) * (LOGPROBS_BYTES if run[6] else TOKEN_BYTES))
+
+    def end_step(self) -> None:
+        if self._entries:
+            self._is_due.set()
 
     def pin(self, name: str) -> None:
         """Make takeovers read the tape from the frame now being gathered."""
@@ -68,26 +79,30 @@ class TapeWriter:
 
     async def flush(self) -> None:
         """Wait until all that was written stands on the tape."""
-        self._has_entries.set()
+        self._is_due.set()
         await self._written.wait()
 
     async def run(self) -> None:
         """Raises `Deposed`, or the log's error; after either, only a new claim can go on."""
+        now, paced = asyncio.get_running_loop().time, 0.0
         try:
             while True:
                 await self._send_frame()
-                if not self._has_entries.is_set():
+                paced = max(paced, now() - BURST_SECONDS) + FRAME_SECONDS
+                if paced > now() and self._has_room.is_set():
+                    await asyncio.sleep(paced - now())
+                if not self._is_due.is_set():
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(TICK_SECONDS):
-                            await self._has_entries.wait()
+                        async with asyncio.timeout_at(next_beat(TICK_SECONDS)):
+                            await self._is_due.wait()
         finally:
             self._has_room.set()
 
     def _add(self, entry: object, size: int) -> None:
         self._entries.append(entry)
         self._bytes += size
-        self._has_entries.set()
         if self._bytes > FULL_FRAME_BYTES:
+            self._is_due.set()
             self._has_room.clear()
 
     async def _send_frame(self) -> None:
@@ -102,7 +117,7 @@ class TapeWriter:
         )
         pin_changes, written = self._pin_changes, self._written
         self._entries, self._bytes, self._pin_changes, self._written = [], 0, [], asyncio.Event()
-        self._has_entries.clear()
+        self._is_due.clear()
         self._has_room.set()
 
         offset = await self._log.append(self._topic, self._partition, encode(frame))

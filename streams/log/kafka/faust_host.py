@@ -139,7 +139,7 @@ class FaustHost:
             on_recover=self._on_recovered,
         )
         app.topics.add(app.topic(self._input))
-        self._fetches = app.channel(maxsize=1)
+        self._fetches: Any = app.channel(maxsize=1)
         app.agent(self._fetches, name="fold")(self._agent)
         app.on_partitions_assigned.connect(self._on_assigned)
 

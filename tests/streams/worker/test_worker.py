@@ -20,7 +20,7 @@ from tests.support.spine import Spine, text_of, tool
 from tokentape.schemas import records
 from tokentape.schemas.codec import decode, encode
 from tokentape.schemas.requests import Close, Note, Outcome, Watch
-from tokentape.streams.worker import leases
+from tokentape.streams.worker import leases, tape_writer
 
 TOOLS = {"tools": [tool("refund", order="integer")]}
 OUTPUT = think("It came broken.") + call("refund", order=881)
@@ -38,6 +38,11 @@ def is_halted(deltas):
 
 def ending(deltas):
     return deltas[-1][3]
+
+
+async def frames(spine):
+    tape = spine.log.read(spine.topics.tokens, 0, *await spine.log.bounds(spine.topics.tokens, 0))
+    return [decode(entry.value).get("entries", ()) async for batch in tape for entry in batch]
 
 
 async def test_a_request_becomes_deltas_and_a_record(spine):
@@ -58,10 +63,26 @@ async def test_a_step_is_one_frame_for_all_its_responses(spine):
     requests = [await spine.submit(say("word " * 50), background=True) for _ in range(20)]
     async with spine.worker(ScriptedEngine(step_seconds=0.01)), spine.processor():
         await asyncio.gather(*map(spine.deltas, requests[-1:]))
-    tape = spine.log.read(spine.topics.tokens, 0, *await spine.log.bounds(spine.topics.tokens, 0))
-    frames = [decode(entry.value) async for batch in tape for entry in batch]
-    runs = [sum(isinstance(one, list) for one in frame.get("entries", ())) for frame in frames]
+    runs = [sum(isinstance(one, list) for one in entries) for entries in await frames(spine)]
     assert max(runs) >= 10
+
+
+async def test_a_busy_worker_opens_a_request_in_the_frame_of_a_step(spine, monkeypatch):
+    monkeypatch.setattr(tape_writer, "TICK_SECONDS", 1e6)
+    async with spine.worker(ScriptedEngine(step_seconds=0.05)), spine.processor():
+        await spine.deltas(await spine.submit(say("word " * 5000)), until=len)
+        late = await spine.submit(say("Hello."))
+        await spine.deltas(late)
+    first = next(entries for entries in await frames(spine) if late.id in str(entries))
+    assert any(isinstance(one, list) for one in first)
+
+
+async def test_steps_that_come_very_fast_share_frames(spine, monkeypatch):
+    monkeypatch.setattr(tape_writer, "FRAME_SECONDS", 0.2)
+    async with spine.worker(ScriptedEngine()), spine.processor():
+        deltas = await spine.deltas(await spine.submit(say("word " * 300)))
+    assert text_of(deltas, "content").split() == ["word"] * 300
+    assert len(await frames(spine)) < 100
 
 
 async def test_each_way_to_end(spine):
