@@ -33,6 +33,8 @@ ASK_TOOL = "ask_tool"  # Has the request a tool of this name?
 ASK_DECODED = "ask_decoded"  # Did the encoded string hold a JSON object?
 
 MAX_REMEMBERED_STEPS = 100_000
+EAGER_STEPS, LATER_ONE_IN = 12_000, 8
+"""Past the first, only some new steps are kept: a common piece soon is, and most rare ones not."""
 MAX_REMEMBERED_TEXT = 160
 
 Operation = tuple[str, str, int]
@@ -181,7 +183,7 @@ class Machine:
         self._format, self._table = format, table
         self._modes: dict[tuple[str, int, int], Mode] = {}
         self._nodes: dict[State, Node] = {}
-        self._remembered = 0
+        self._remembered = self._worked_out = 0
 
     def node(self, state: State) -> Node:
         if len(state.held) > MAX_REMEMBERED_TEXT:
@@ -197,7 +199,9 @@ class Machine:
         state = node[None]
         state = State._make((*state[:-1], tuple([age + 1 for age in state.ages])))
         step = self._step(self._run(state, piece, MORE))
-        if len(piece) + len(step[0][None].held) <= MAX_REMEMBERED_TEXT:
+        self._worked_out += 1
+        is_wanted = self._remembered < EAGER_STEPS or self._worked_out % LATER_ONE_IN == 0
+        if is_wanted and len(piece) + len(step[0][None].held) <= MAX_REMEMBERED_TEXT:
             self._count()
             node[piece] = step
         return step

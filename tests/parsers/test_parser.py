@@ -330,6 +330,14 @@ class TestCaps:
         assert [text for word in words for _, _, text in parser.feed(word)] == words
         assert len(parser._node) <= 52
 
+    def test_pieces_that_come_only_once(self, monkeypatch):
+        monkeypatch.setattr(machine, "EAGER_STEPS", 50)
+        words = [f" w{number}" for number in range(800)] + [" common"] * machine.LATER_ONE_IN
+        parser = Parser({"name": "another format of its own"})
+        assert [text for word in words for _, _, text in parser.feed(word)] == words
+        assert len(parser._node) < 150
+        assert " common" in parser._node
+
 
 def test_a_snapshot_holds_no_emitted_text_and_no_schema():
     described = tool("f", v={"type": "integer", "description": "secret"})
