@@ -1,6 +1,7 @@
 """Files on the log: chunks in `files`, and a `File` on the board that says where they are."""
 
 import asyncio
+import io
 import os
 import secrets
 from collections.abc import AsyncGenerator, Iterable
@@ -86,7 +87,9 @@ async def read_lines(board: Board, file_id: str) -> AsyncGenerator[bytes, None]:
     rest = b""
     async with aclosing(read_chunks(board, file_id)) as chunks:
         async for chunk in chunks:
-            *lines, rest = (rest + chunk).split(b"\n")
-            for line in lines:
-                yield line
+            for piece in io.BytesIO(chunk):
+                rest += piece
+                if rest.endswith(b"\n"):
+                    yield rest
+                    rest = b""
             await asyncio.sleep(0)  # The embedded log reads without giving others a turn.

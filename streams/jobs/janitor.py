@@ -6,7 +6,8 @@ log, where the first word wins; so a second janitor wastes work and does no harm
 
 import asyncio
 import logging
-from contextlib import ExitStack, aclosing, suppress
+import sqlite3
+from contextlib import aclosing, closing, suppress
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -60,7 +61,7 @@ class Janitor:
                 self._wake.clear()
                 try:
                     await self.round()
-                except (LogUnavailable, OSError) as error:
+                except LogUnavailable as error:
                     logger.warning("batches cannot be finished for now: %s", error)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(ROUND_SECONDS):
@@ -79,13 +80,18 @@ class Janitor:
             if finish := board.finishes.get(batch.id):
                 await self._clear_away(batch, finish)
             elif self._is_over(batch):
-                await self._finish(batch)
+                try:
+                    await self._finish(batch)
+                except (OSError, sqlite3.OperationalError) as error:  # Smaller ones may still fit.
+                    logger.warning("%s cannot be finished in TMPDIR for now: %s", batch.id, error)
             elif now_ms() >= batch.expires_at and batch.id not in board.halts:
                 await board.write([Halt(batch=batch.id, reason="expired", at=now_ms())])
         for file in list(board.files.values()):
             if self._is_waste(file):
                 await remove(board, file)
         await board.write(drop=self._strays())
+        for batch_id in self._halted_since.keys() & board.finishes.keys():
+            del self._halted_since[batch_id]
 
     def _is_final(self, share: Share) -> bool:
         progress = self._board.progress.get(share.plan)
@@ -103,15 +109,13 @@ class Janitor:
         board, started_at = self._board, now_ms()
         halt = board.halts.get(batch.id)
         silent = [share for share in batch.shares if not self._is_final(share)]
-        with ExitStack() as stack:
-            spool, output, errors = (stack.enter_context(TemporaryFile()) for _ in range(3))
-            rows = Collation(spool)
+        with closing(Collation()) as rows, TemporaryFile() as output, TemporaryFile() as errors:
             # The plans are gone if another janitor was first, or if none ran for a month.
             with suppress(FileGone):
                 await rows.gather(board, batch)
                 for share in batch.shares if len(rows) < batch.lines else ():
                     await self._fill_in(rows, batch, share, halt, share in silent)
-            tally = await asyncio.to_thread(rows.write, output, errors)
+            tally = await rows.write(output, errors)
             finish = Finish(
                 batch=batch.id,
                 status="failed" if batch.fault else halt.reason if halt else "completed",
@@ -122,7 +126,6 @@ class Janitor:
                 at=now_ms(),
             )
         await board.write([finish])
-        self._halted_since.pop(batch.id, None)
 
     async def _fill_in(
         self, rows: Collation, batch: Batch, share: Share, halt: Halt | None, is_silent: bool

@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Iterator
+from collections import Counter
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import IO, cast
 
@@ -13,10 +14,11 @@ from tokentape.schemas.files import Row
 from tokentape.schemas.jobs import Batch, Tally
 from tokentape.streams.jobs.board import RESULTS, Board, send_all
 from tokentape.streams.jobs.files import read_lines
-from tokentape.streams.jobs.rows import tally_of
+from tokentape.streams.jobs.scratch import scratch_database
 from tokentape.streams.log.base import Entry, Log
 from tokentape.streams.unreadable import set_aside
 
+_ROWS_AT_ONCE = 256
 _ERROR, _WARNING, _REPLY = range(3)
 """Two owners may differ on a line that was cut off. Then the row that tells most is kept."""
 
@@ -43,11 +45,13 @@ async def delete_rows(log: Log, batch: Batch) -> None:
 class Collation:
     """One row for each line, kept on disk and read back in the input's order."""
 
-    def __init__(self, spool: IO[bytes]) -> None:
-        self._spool = spool
-        self._end = 0
-        self._chosen: dict[int, int] = {}
-        """By line number: the row's place in the spool times four, plus its rank."""
+    def __init__(self) -> None:
+        self._rows = scratch_database(
+            "CREATE TABLE rows (number INTEGER PRIMARY KEY, rank, usage, text)"
+        )
+
+    def close(self) -> None:
+        self._rows.close()
 
     async def gather(self, board: Board, batch: Batch) -> None:
         if batch.rejects:
@@ -59,28 +63,41 @@ class Collation:
                     self.add(cast(Row, decode(entry.value)))
 
     def __len__(self) -> int:
-        return len(self._chosen)
+        [(count,)] = self._rows.execute("SELECT count(*) FROM rows")
+        return int(count)
 
     def __contains__(self, number: int) -> bool:
-        return number in self._chosen
+        return bool(self._rows.execute("SELECT 1 FROM rows WHERE number = ?", (number,)).fetchall())
 
     def add(self, row: Row) -> None:
         error = row["result"]["error"]
         rank = _REPLY if error is None else _WARNING if error["side_effects"] else _ERROR
-        chosen = self._chosen.get(row["number"])
-        if chosen is None or rank > chosen % 4:
-            self._chosen[row["number"]] = self._end * 4 + rank
-            self._end += self._spool.write(orjson.dumps(row) + b"\n")
+        self._rows.execute(
+            "REPLACE INTO rows SELECT :number, :rank, :usage, :text WHERE NOT EXISTS "
+            "(SELECT 1 FROM rows WHERE number = :number AND rank >= :rank)",
+            {
+                "number": row["number"],
+                "rank": rank,
+                "usage": orjson.dumps(row["usage"]),
+                "text": orjson.dumps(row["result"], option=orjson.OPT_APPEND_NEWLINE),
+            },
+        )
 
-    def rows(self) -> Iterator[Row]:
-        for number in sorted(self._chosen):
-            self._spool.seek(self._chosen[number] // 4)
-            yield orjson.loads(self._spool.readline())
+    async def texts(self) -> AsyncGenerator[bytes, None]:
+        async for _, _, text in self._in_order():
+            yield text
 
-    def write(self, output: IO[bytes], errors: IO[bytes]) -> Tally:
-        tally = Tally()
-        for row in self.rows():
-            tally += tally_of(row)
-            target = errors if row["result"]["error"] else output
-            target.write(orjson.dumps(row["result"]) + b"\n")
-        return tally
+    async def write(self, output: IO[bytes], errors: IO[bytes]) -> Tally:
+        is_reply, used = Counter[bool](), Counter[str]()
+        async for rank, usage, text in self._in_order():
+            is_reply[rank == _REPLY] += 1
+            used.update(orjson.loads(usage))
+            (output if rank == _REPLY else errors).write(text)
+        return Tally(completed=is_reply[True], failed=is_reply[False], usage=used)
+
+    async def _in_order(self) -> AsyncGenerator[tuple[int, bytes, bytes], None]:
+        rows = self._rows.execute("SELECT rank, usage, text FROM rows ORDER BY number")
+        for count, row in enumerate(rows):
+            yield row
+            if count % _ROWS_AT_ONCE == 0:
+                await asyncio.sleep(0)

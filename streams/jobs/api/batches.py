@@ -4,12 +4,9 @@ import asyncio
 import secrets
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import suppress
-from itertools import islice
-from tempfile import TemporaryFile
+from contextlib import closing, suppress
 from typing import Annotated
 
-import orjson
 from pydantic import Field, StringConstraints
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -127,13 +124,10 @@ class BatchRoutes:
                 yield chunk
 
     async def _so_far(self, batch: Batch) -> AsyncIterator[bytes]:
-        with TemporaryFile() as spool:
-            collation = Collation(spool)
-            await collation.gather(self._board, batch)
-            rows = collation.rows()
-            while some := list(islice(rows, 256)):
-                yield b"".join(orjson.dumps(row["result"]) + b"\n" for row in some)
-                await asyncio.sleep(0)
+        with closing(Collation()) as rows:
+            await rows.gather(self._board, batch)
+            async for text in rows.texts():
+                yield text
 
     async def _plan(self, batch_id: str, tenant: str, creation: Creation) -> Batch:
         board, now = self._board, now_ms()
