@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 import orjson
-from llguidance import LLTokenizer
+from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from tokentape.schemas.base import Json
@@ -26,7 +26,8 @@ class Vocabulary:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self._tokenizer = tokenizer
-        self.for_grammars = LLTokenizer(tokenizer.to_str(), eos_token=list(stop_tokens))
+        text_only = TokenizerWrapper(_TextOnly(tokenizer, stop_tokens[0]))
+        self.for_grammars = LLTokenizer(text_only, eos_token=list(stop_tokens))
         self.stop_tokens = frozenset(stop_tokens)
         self.size = min(self.for_grammars.vocab_size, rows or self.for_grammars.vocab_size)
 
@@ -86,6 +87,33 @@ class Vocabulary:
         for token in data["added_tokens"]:
             token["normalized"] = False  # Or it would be looked for after the mending.
         return Tokenizer.from_str(orjson.dumps(data).decode())
+
+
+class _TextOnly:
+    """How llguidance is to tokenise the text that a grammar forces.
+
+    Left to itself it reads a control token's spelling, say in a schema's `enum`, as that token.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, stop_token: int) -> None:
+        self._usual = usual = LLTokenizer(tokenizer.to_str(), eos_token=stop_token, slices=[])
+        ids = range(usual.vocab_size)
+        self.eos_token_id = stop_token
+        self.special_token_ids = list(filter(usual.is_special_token, ids))
+        # A vocabulary may skip ids.
+        self.tokens = [usual.decode_bytes([n]) if tokenizer.id_to_token(n) else b"" for n in ids]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for token in self._usual.tokenize_bytes(text):
+            spelling = self.tokens[token]
+            if self._usual.is_special_token(token) and len(spelling) > 1:
+                tokens += self(spelling[:1]) + self(spelling[1:])
+            else:
+                tokens.append(token)
+        return tokens
 
 
 class Speller:

@@ -26,8 +26,8 @@ def deviation(runner: Runner, tokens: list[int], expected: Tensor) -> float:
 
     def errors(start: int, end: int) -> Tensor:
         span = Span(tokens[start:end], start, pages, list(range(end - start)))
-        wrong_by: Tensor = (runner.logits([span]).float() - expected[start:end]).norm(dim=1)
-        return wrong_by / spread[start:end]
+        wrong_by = (runner.logits([span]).float() - expected[start:end]).norm(dim=1)
+        return torch.div(wrong_by, spread[start:end])
 
     last = len(tokens)
     stages = [errors(0, last - 8), errors(last - 8, last - 3)]

@@ -17,6 +17,7 @@ from tests.models.support import (
     endless,
     generate,
     generate_all,
+    json_schema,
 )
 from tests.models.tiny import FAMILIES, save_tiny
 from tokentape.models.engine import Finish
@@ -129,6 +130,15 @@ async def test_forced_tokens_take_no_step_of_their_own(tiny):
     assert set(json.loads(output.text)) == {"customer", "requested_action", "is_urgent"}
     assert output.end.reason == "stop"
     assert len(output.steps) < len(output.ids) / 2
+
+
+@pytest.mark.parametrize("logprobs", [None, 0], ids=["forced", "masked"])
+async def test_a_control_tokens_spelling_in_a_schema_comes_out_as_text(tiny, logprobs):
+    text = "<|im_end|>a<|im_start|><think></think>"
+    form = json_schema(**{text: {"const": text}})
+    output = await generate(tiny(), chat(response_format=form, logprobs=logprobs))
+    assert json.loads(output.text) == {text: text}
+    assert {0, 1, 320, 321}.isdisjoint(output.ids)
 
 
 async def test_the_limit_cuts_a_forced_run_and_spares_a_complete_result(tiny):
