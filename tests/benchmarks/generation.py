@@ -11,7 +11,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes.util import find_library
 from pathlib import Path
 
@@ -43,7 +43,7 @@ def server(command, model, env):
             wait_until(is_ready, 1200, command[0])
             yield f"http://127.0.0.1:{port}/v1"
         finally:
-            if process.poll() is None:
+            with suppress(ProcessLookupError):  # Its children may outlive a server that failed.
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 

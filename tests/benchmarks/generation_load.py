@@ -71,7 +71,9 @@ async def measure(url: str, model: str, seed: int = 0) -> dict[str, float]:
                 reply = await r.json()
             if workload == "chat":
                 return int(reply["usage"]["completion_tokens"])
-            return json.loads(reply["choices"][0]["message"]["content"]).keys() == FIELDS.keys()
+            choice = reply["choices"][0]
+            is_whole = choice["finish_reason"] == "stop"
+            return is_whole and json.loads(choice["message"]["content"]).keys() == FIELDS.keys()
 
         async def rate(workload: str, at_once: int) -> float:
             start = time.perf_counter()
