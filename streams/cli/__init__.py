@@ -2,6 +2,7 @@
 
 import errno
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import typer
@@ -34,6 +35,8 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
+        with suppress(OSError):
+            sys.stdout.close()  # Or Python tries the same write again as it exits.
         _fail(f"cannot write: {error.strerror}")
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import httpx
@@ -12,8 +13,9 @@ import openai
 import pytest
 from cryptography.hazmat.primitives import serialization
 
+from tests.parsers.support import written
 from tests.streams.audit.support import KEY, TOOLS
-from tests.support.scripted import MODEL, STALL, call, say, think
+from tests.support.scripted import MODEL, STALL, ScriptedEngine, call, say, think
 from tests.support.service import Cluster, service, wait_until
 from tokentape.schemas.settings import LogSettings
 from tokentape.streams import cli
@@ -180,6 +182,25 @@ def test_a_tenant_sees_nothing_of_another(served, audit):
     ]
     assert "HTTP 401" in audit(served, "calls", key="wrong").err
     assert audit(served, "show", asked.id).status == 0
+
+
+def test_kimis_repeating_call_ids_get_their_own_results(audit, tmp_path):
+    output = written("kimi_k2", ("refund", {"order": 881}))
+    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    expected = {}
+    with service(LogSettings(data=tmp_path), ScriptedEngine(format="kimi_k2")) as served:
+        create = partial(client_of(served).responses.create, input=say(output, "Ok."), tools=tools)
+        for customer in ("Ann", "Bo"):
+            asked = create(instructions=customer)
+            result = {"call_id": "functions.refund:0", "output": f"Paid {customer}."}
+            create(
+                instructions=customer,
+                previous_response_id=asked.id,
+                input=[{"type": "function_call_output", **result}],
+            )
+            expected[asked.id] = result["output"]
+        rows = audit(served, "calls", "--json").rows
+    assert {row["response_id"]: row["result"]["text"] for row in rows} == expected
 
 
 def test_output_cannot_steer_the_terminal(served, audit):

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import openai
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from tests.support.scripted import FAIL, call, say, think
 from tests.support.service import REAL, free_port, service
 from tokentape.schemas.settings import LogSettings
+from tokentape.streams import cli
 
 
 def tokentape(*arguments, stdin="", **env):
@@ -25,11 +27,25 @@ def tokentape(*arguments, stdin="", **env):
     )
 
 
-def complaint(*arguments, **env):
-    done = tokentape(*arguments, **env)
+def complaint(*arguments):
+    done = tokentape(*arguments)
     assert done.returncode == 1
     [line] = done.stderr.splitlines()
     return line
+
+
+@pytest.fixture
+def early_complaint(monkeypatch, capsys):
+    """The same without a new process, for mistakes that start no role."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tokentape", *map(str, arguments)])
+        with pytest.raises(SystemExit, match=r"^1$"):
+            cli.main()
+        [line] = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +91,30 @@ def test_tail_replays_a_response(url):
     assert json.loads(lines[-1])["type"] == "response.completed"
 
 
-def test_client_mistakes_take_one_line(url):
-    assert "404" in complaint("tail", "resp_none", "--url", url)
-    assert "nobody" in complaint("chat", "hi", "--url", url, "--model", "nobody")
-    assert "cannot reach" in complaint("chat", "hi", "--url", f"http://127.0.0.1:{free_port()}")
+def test_client_mistakes_take_one_line(url, early_complaint):
+    assert "404" in early_complaint("tail", "resp_none", "--url", url)
+    assert "nobody" in early_complaint("chat", "hi", "--url", url, "--model", "nobody")
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    assert "cannot reach" in early_complaint("chat", "hi", "--url", nowhere)
+
+
+def test_wrong_settings_take_one_line(early_complaint, monkeypatch):
+    assert "--kafka" in early_complaint("worker")
+    assert "finite" in early_complaint("worker", "--retention-hours", "inf")
+    monkeypatch.setenv("TOKENTAPE_PORT", "eighty")
+    assert "TOKENTAPE_PORT" in early_complaint("edge")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_takes_one_line(url):
+    with Path("/dev/full").open("wb") as full:
+        command = [*REAL, "audit", "export", "--url", url]
+        env = os.environ | {"PYTHONUNBUFFERED": ""}
+        done = subprocess.run(command, env=env, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "tokentape: cannot write: No space left on device\n",
+    )
 
 
 def test_server_mistakes_take_one_line(tmp_path):
@@ -86,9 +122,6 @@ def test_server_mistakes_take_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert str(port) in complaint("serve", *data, "--port", port)
-    assert "--kafka" in complaint("worker", *data)
-    assert "TOKENTAPE_PORT" in complaint("serve", *data, TOKENTAPE_PORT="eighty")
-    assert "finite" in complaint("serve", *data, "--retention-hours", "inf")
     nowhere = f"127.0.0.1:{free_port()}"
     assert nowhere in complaint("processor", *data, "--kafka", nowhere)
 
