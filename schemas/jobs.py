@@ -216,6 +216,17 @@ class Decision(CallFact):
         return within(self.call, self.note)
 
 
+class Verdict(Value):
+    """An answer that names its call as the response's deltas do. It becomes a `Decision`."""
+
+    response: str
+    call_id: str
+    cursor: int
+    note: int
+    approve: bool
+    reason: str | None
+
+
 def owned(tenant: str, name: str) -> str:
     """Labels and runner ids hold no slash, so no two tenants share one of these."""
     return f"{tenant}/{name}"

@@ -9,6 +9,8 @@ from tokentape.schemas.base import Json, Value
 RUNNER_PATH = "/v1/tool_runners/connect"
 HEARTBEAT_SECONDS = 2.0
 MAX_RESULT_BYTES = 256 << 10
+MAX_TOOLS = 1024
+MAX_TOOL_NAME = 128
 NAME_PATTERN = r"^[A-Za-z0-9_-]{1,64}$"
 
 Outcome = Literal["returned", "failed", "lost"]
@@ -19,7 +21,7 @@ RunnerState = Literal["ready", "draining", "left"]
 
 
 class Tool(Value):
-    name: str = Field(min_length=1, max_length=128)
+    name: str = Field(min_length=1, max_length=MAX_TOOL_NAME)
     description: str | None = None
     parameters: Json
     read_only: bool = False
@@ -33,7 +35,7 @@ class Hello(Value):
     runner: str = Field(pattern=NAME_PATTERN)
     """New with each process, since a process is what remembers the calls it ran."""
     label: str = Field(pattern=NAME_PATTERN)
-    tools: list[Tool] = Field(max_length=1024)
+    tools: list[Tool] = Field(max_length=MAX_TOOLS)
     capacity: int = Field(ge=1, le=4096)
 
 

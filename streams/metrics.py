@@ -34,6 +34,14 @@ TOOL_CALLS = Counter("tokentape_tool_calls", "Tool calls that ended.", ["model",
 ANOMALIES = Counter(
     "tokentape_anomalies", "Marks that the parser put on tool calls.", ["model", "mark"]
 )
+BATCH_LINES = Counter(
+    "tokentape_batch_lines", "Batch lines that were run and got a result.", ["model", "status"]
+)
+DISPATCHED_CALLS = Counter(
+    "tokentape_dispatched_calls", "Calls handed to tool runners, retries included.", ["model"]
+)
+PARKED_CALLS = Gauge("tokentape_parked_calls", "Calls that wait for a person.", ["model", "state"])
+TOOL_RUNNERS = Gauge("tokentape_tool_runners", "Tool runners connected to an edge.")
 SUBSCRIBERS = Gauge("tokentape_subscribers", "Streams and subscriptions open on an edge.")
 INTERRUPTED = Counter("tokentape_interrupted_streams", "Streams that an edge cut off.", ["code"])
 REFUSED = Counter("tokentape_refused_requests", "Requests answered with an error.", ["status"])

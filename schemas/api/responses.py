@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from tokentape.schemas.api.common import (
     MAX_MESSAGES,
@@ -22,6 +22,7 @@ from tokentape.schemas.api.common import (
     TopLogprobs,
 )
 from tokentape.schemas.base import Json
+from tokentape.schemas.runners import MAX_RESULT_BYTES
 
 
 class MessageItem(Sent):
@@ -62,7 +63,15 @@ class McpCallItem(Sent):
 class McpAsideItem(Sent):
     """Comes back with a tool loop's output, and tells the model nothing."""
 
-    type: Literal["mcp_list_tools", "mcp_approval_request"]
+    type: Literal["mcp_list_tools", "mcp_approval_request", "mcp_approval_response"]
+
+
+class McpAnswerItem(Sent):
+    """An `mcp_approval_response` that has yet to take effect."""
+
+    approval_request_id: str
+    approve: StrictBool
+    reason: str | None = Field(None, max_length=MAX_RESULT_BYTES)
 
 
 def _typed(item: Any) -> Any:

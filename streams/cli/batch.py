@@ -47,7 +47,8 @@ def run(
     """Check, submit and watch a batch, then write its results. Exits 1 if any line failed."""
     from tokentape.streams.jobs.client.checking import check_file, check_output
 
-    check_output(output, file)
+    if not detach:
+        check_output(output, file)
     checked = check_file(file)
     if checked.endpoint is None or not checked.good:
         raise OperatorError(f"{file} has no line that can run")
@@ -100,12 +101,12 @@ def results(
     """Write a batch's results and errors as JSON Lines; for a running batch, those so far."""
     from tokentape.streams.jobs.client.checking import check_output
 
-    check_output(output)
     with _batches(settings) as batches:
         if output:
+            check_output(output)
             batches.save_results(batch_id, output)
         else:
-            batches.download(f"{batches.path(batch_id)}/results", sys.stdout.buffer)
+            batches.print_results(batch_id)
 
 
 @app.command()
@@ -135,7 +136,8 @@ def retry(
     """Run the failed lines of a finished batch again, as a new batch."""
     from tokentape.streams.jobs.client.checking import check_output
 
-    check_output(output)
+    if not detach:
+        check_output(output)
     with _batches(settings) as batches:
         _see_through(batches, batches.retry(batch_id, window, repeat_side_effects), output, detach)
 
@@ -163,10 +165,10 @@ def approve(
     if bool(call_ids) == bool(batch_id):
         raise OperatorError("give either call ids or --batch")
     with _batches(settings) as batches:
-        for call_id in call_ids or [
+        call_ids = call_ids or [
             call["id"] for call in batches.parked(batch_id) if call["state"] == "approval_requested"
-        ]:
-            batches.decide(call_id, "approve")
+        ]
+        raise typer.Exit(int(not batches.decide(call_ids, "approve")))
 
 
 @app.command(rich_help_panel=PARKED)
@@ -178,8 +180,7 @@ def deny(
 ) -> None:
     """Refuse calls. Their jobs go on without them."""
     with _batches(settings) as batches:
-        for call_id in call_ids:
-            batches.decide(call_id, "deny", reason=reason)
+        raise typer.Exit(int(not batches.decide(call_ids, "deny", reason=reason)))
 
 
 @app.command(rich_help_panel=PARKED)
@@ -195,17 +196,19 @@ def resolve(
     if (output is not None) + (error is not None) + retry != 1:
         raise OperatorError("give exactly one of --output, --error and --retry")
     with _batches(settings) as batches:
-        batches.decide(call_id, "resolve", output=output, error=error, retry=retry)
+        is_clean = batches.decide([call_id], "resolve", output=output, error=error, retry=retry)
+    raise typer.Exit(int(not is_clean))
 
 
 def _see_through(batches: "Batches", batch_id: str, output: Path | None, detach: bool) -> None:
+    from tokentape.streams.jobs.client.batches import patiently
     from tokentape.streams.jobs.client.terminal import tell
     from tokentape.streams.jobs.client.views import watch_batch
 
     print(batch_id, flush=True)
     if not detach:
         is_clean = watch_batch(batches, batch_id)
-        output = output or Path(f"{batch_id}.jsonl")
-        batches.save_results(batch_id, output)
-        tell(f"The results are in {output}")
+        target = output or Path(f"{batch_id}.jsonl")
+        patiently(lambda: batches.save_results(batch_id, target))
+        tell(f"The results are in {target}")
         raise typer.Exit(int(not is_clean))

@@ -26,7 +26,7 @@ def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
     try:
         with httpx.Client(
             base_url=settings.url.rstrip("/").removesuffix("/v1"),
-            headers=_authorization(settings),
+            headers=authorization(settings),
             timeout=httpx.Timeout(600, connect=5),
             event_hooks={"response": [_raise_refusal]},
         ) as client:
@@ -80,7 +80,7 @@ def _events(response: httpx.Response) -> Iterator[Json]:
             yield event
 
 
-def _authorization(settings: ClientSettings) -> dict[str, str]:
+def authorization(settings: ClientSettings) -> dict[str, str]:
     if not (key := settings.api_key and settings.api_key.get_secret_value().strip()):
         return {}
     if not re.fullmatch(r"[ -~]+", key):  # The HTTP library's own complaint would quote the key.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import orjson
 
-from tokentape.schemas.api.common import MAX_MESSAGES, unsupported
+from tokentape.schemas.api.common import MAX_MESSAGES
 from tokentape.schemas.base import Json, Refusal
 from tokentape.schemas.ids import digest, partition_for, place_of, response_id
 from tokentape.schemas.requests import Api, Submit
@@ -16,15 +16,12 @@ from tokentape.streams.edge.hub import NO_WORKER
 from tokentape.streams.edge.partition import Partition
 from tokentape.streams.edge.transcript import Transcript
 from tokentape.streams.edge.translate import translate
+from tokentape.streams.edge.translate.answers import refuse_answers
 from tokentape.streams.edge.translate.history import messages_after
 
 MAX_KEY_CHARACTERS = 256
 
 _OUTPUT_ITEM = re.compile(r"(?:rs|msg|fc)_([0-9a-f]{35})_\d+")
-_HOW_TO_APPROVE = (
-    "The response that asked is still running, and goes on once the `call_id` of its request is "
-    "decided: POST /v1/parked_calls/{call_id}/approve, or /deny."
-)
 
 
 async def accept(
@@ -56,6 +53,7 @@ async def accept(
 
     previous = None
     if api == "responses":
+        refuse_answers(body)
         body = await _with_referenced_items(edge, tenant, body)
         previous = await _previous(edge, tenant, body, held)
     draft = translate(api, body, messages_after(previous.deltas) if previous else ())
@@ -126,6 +124,8 @@ async def _previous(
             return None
     if not found.ending:
         message = f"{found.id} has not ended, so nothing can follow it yet."
+        if found.request.get("rules", {}).get("needs_approval"):
+            message += " If it has asked for approval, answer that first, or cancel it."
         raise Refusal(message, status=409, code="response_in_progress", param=param)
     return found
 
@@ -138,8 +138,6 @@ async def _with_referenced_items(edge: Edge, tenant: str, body: Json) -> Json:
     resolved, size = [], 0
     for item in items[: MAX_MESSAGES + 1]:  # One more is enough to be refused.
         match item:
-            case {"type": "mcp_approval_response"}:
-                raise unsupported("mcp_approval_response", _HOW_TO_APPROVE)
             case {"id": str(wanted)} if _is_reference(item):
                 if wanted not in outputs and (parts := _OUTPUT_ITEM.fullmatch(wanted)):
                     source = await edge.hub.find(tenant, f"resp_{parts[1]}")

@@ -9,11 +9,14 @@ from tokentape.streams.edge.bodies import check_depth
 from tokentape.streams.edge.errors import failure_of
 from tokentape.streams.edge.render import reply
 from tokentape.streams.edge.translate import Draft, translate
+from tokentape.streams.edge.translate.answers import refuse_answers
 from tokentape.streams.jobs.hosting import host
 from tokentape.streams.jobs.job import Job
 from tokentape.streams.jobs.plan import Planned
 from tokentape.streams.jobs.rows import failure_row, reply_row
+from tokentape.streams.log.base import MAX_VALUE_BYTES
 
+MAX_SUBMIT_BYTES = MAX_VALUE_BYTES - (1 << 20)
 CANCELLED = Failure(status=409, code="cancelled", message="The response was cancelled.")
 
 
@@ -22,6 +25,7 @@ def draft_of(endpoint: Endpoint, body: Json) -> Draft:
     check_depth(body)
     if endpoint == "/v1/chat/completions":
         return translate("chat", body)
+    refuse_answers(body)
     for name in ("previous_response_id", "conversation"):
         if body.get(name):
             message = f"A batch line takes no {name}: put the earlier items in `input`."
@@ -44,7 +48,12 @@ def submit_of(batch: Batch, place: Place, planned: Planned) -> Submit:
         echo=draft.echo | echo,
         **{"archive": True} if batch.audit_unstored else {},
     )
-    return host(body, submit, offers.get) if draft.mcp else submit
+    if draft.mcp:
+        submit = host(body, submit, offers.get)
+    if len(submit.model_dump_json().encode()) > MAX_SUBMIT_BYTES:
+        message = f"As a request it is over {MAX_SUBMIT_BYTES >> 20} MiB."
+        raise Refusal(message, status=413, code="request_too_large")
+    return submit
 
 
 def row_of(batch: str, line: BatchLine, job: Job) -> Row:

@@ -19,7 +19,7 @@ class Need(NamedTuple):
 
 
 class Dispatcher:
-    """A runner is given no more than it can start, since what it holds when it dies is unknown."""
+    """A partition gives a runner no more than it can start: what it holds at death is unknown."""
 
     def __init__(self, board: Board) -> None:
         self._board = board

@@ -24,6 +24,7 @@ from tokentape.streams.clock import now_ms
 from tokentape.streams.edge.errors import failure_of
 from tokentape.streams.jobs.board import RETRY_SECONDS, Board, send_all
 from tokentape.streams.jobs.dispatcher import Dispatcher
+from tokentape.streams.jobs.figures import Figures
 from tokentape.streams.jobs.job import SETTLED, Job
 from tokentape.streams.jobs.steps import Stepper, close
 from tokentape.streams.jobs.tracker import Tracker
@@ -53,7 +54,10 @@ class JobFold:
         self._place = Place(topics.key, partition)
         self._tracker = Tracker(board.log, topics.deltas, partition)
         self._dispatcher = Dispatcher(board)
-        self._window = Window(board, self._tracker, self._dispatcher, self._place, window)
+        self._figures = Figures(topics.model)
+        self._window = Window(
+            board, self._tracker, self._dispatcher, self._figures, self._place, window
+        )
         self._due: dict[str, None] = {}
         """Jobs to look at, in order."""
         self._pending: dict[str, Step] = {}
@@ -101,6 +105,7 @@ class JobFold:
         if self._acting:
             self._acting.cancel()
             await asyncio.wait([self._acting])
+        self._figures.show_parked(())
 
     def _changed(self, job: Job) -> None:
         self._pending.pop(job.id, None)
@@ -172,6 +177,7 @@ class JobFold:
             if tracker.at - self._resent_at > RESEND_MS:
                 self._start_over()
             self._due.update((job.id, None) for job in tracker.jobs.values() if self._is_late(job))
+            self._figures.show_parked(tracker.jobs.values())
             await self._window.release()
         lost = [*tracker.lost]
         steps: list[Step] = [Close(id=response_id, outcome=LOST) for response_id in lost]
@@ -205,6 +211,8 @@ class JobFold:
             return []
         self._pending[job.id] = step
         self._dispatcher.account(job, step)
+        if isinstance(step, Note) and step.state == "dispatched":
+            self._figures.dispatched.inc()
         if not isinstance(step, Submit):
             return [step]
         if job.request.batch:

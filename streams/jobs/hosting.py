@@ -17,12 +17,16 @@ Offers = Callable[[str], Offer | None]
 """Finds a label's tools among those of the caller's tenant."""
 
 _REMOTE = ("server_url", "connector_id", "tunnel_id", "authorization", "headers")
+_UNUSED = ("type", "server_description", "defer_loading", "allowed_callers")
 
 
-class Filter(Value):
-    # A misspelt key would otherwise match every tool, and might waive every approval.
+class Strict(Value):
+    """A misspelt key would otherwise allow every tool, or waive every approval."""
+
     model_config = ConfigDict(extra="forbid")
 
+
+class Filter(Strict):
     tool_names: list[str] | None = None
     read_only: bool | None = None
 
@@ -31,14 +35,12 @@ class Filter(Value):
         return is_named and self.read_only in (None, tool.read_only)
 
 
-class Approvals(Value):
-    model_config = ConfigDict(extra="forbid")
-
+class Approvals(Strict):
     always: Filter | None = None
     never: Filter | None = None
 
 
-class Server(Value):
+class Server(Strict):
     server_label: str = Field(pattern=NAME_PATTERN)
     allowed_tools: list[str] | Filter | None = None
     require_approval: Literal["always", "never"] | Approvals | None = None
@@ -126,8 +128,9 @@ def _server(raw: Json, param: str) -> Server:
                 "`tokentape tools --label LABEL --mcp-url URL` and give only server_label.",
                 param=f"{param}.{name}",
             )
+    sent = {name: value for name, value in raw.items() if name not in (*_REMOTE, *_UNUSED)}
     try:
-        return Server.model_validate(raw)
+        return Server.model_validate(sent)
     except ValidationError as error:
         raise _refusal(error, f"{param}.") from None
 
@@ -157,5 +160,5 @@ def _function(tool: Tool) -> Json:
 
 def _refusal(error: ValidationError, prefix: str) -> Refusal:
     fault = error.errors()[0]
-    param = f"{prefix}{fault['loc'][0]}"
+    param = f"{prefix}{fault['loc'][0]}"[:200]
     return Refusal(f"{param}: {fault['msg']}.", param=param)

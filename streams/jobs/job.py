@@ -77,7 +77,7 @@ class Job:
             elif self.request.hosted:
                 if kind == "call_start":
                     call_id = value["id"]
-                    self.calls.append(Call(call_id, self._key(call_id), value["name"]))
+                    self.calls.append(Call(call_id, call_key(self.id, call_id), value["name"]))
                 elif kind == "call_args":
                     self.calls[index].arguments += value
                 elif kind == "call_end":
@@ -110,6 +110,7 @@ class Job:
                 call.take(note)
                 self.has_side_effects |= call.attempt > 0 and call.tool not in repeatable
 
-    def _key(self, call_id: str) -> str:
-        is_unique = _HASHED_ID.fullmatch(call_id)
-        return call_id if is_unique else f"call_{digest(self.id, call_id)[:24]}"
+
+def call_key(response_id: str, call_id: str) -> str:
+    is_unique = _HASHED_ID.fullmatch(call_id)
+    return call_id if is_unique else f"call_{digest(response_id, call_id)[:24]}"

@@ -12,6 +12,7 @@ from tokentape.schemas.base import Failure, Json, Refusal
 from tokentape.schemas.jobs import Endpoint
 
 MAX_LINES = 50_000
+MAX_BLANK_LINES = 1_000_000
 MAX_LINE_CHARACTERS = 4 << 20
 MAX_CUSTOM_ID = 512
 
@@ -86,14 +87,19 @@ class InputFile:
     def _texts(self) -> Iterator[tuple[int, str]]:
         reader = io.TextIOWrapper(self._source, "utf-8", "surrogateescape")
         try:
-            number = 0
+            number = blank = 0
             while text := reader.readline(MAX_LINE_CHARACTERS + 2):
                 number, rest = number + 1, text
                 while rest and not rest.endswith("\n"):
                     rest = reader.readline(MAX_LINE_CHARACTERS)
+                if len(text.removesuffix("\n")) > MAX_LINE_CHARACTERS:
+                    yield number, text  # As it is: without its spaces, a cut line might look whole.
                 # Files that were joined have a byte order mark at each seam.
-                if text := text.lstrip("\ufeff").strip():
+                elif text := text.lstrip("\ufeff").strip():
                     yield number, text
+                elif (blank := blank + 1) > MAX_BLANK_LINES:
+                    message = f"The file has more than {MAX_BLANK_LINES:,} blank lines."
+                    raise BadFile("too_many_lines", message, number)
         finally:
             reader.detach()
 
@@ -131,7 +137,7 @@ class InputFile:
             message = f"custom_id must be a string of 1 to {MAX_CUSTOM_ID} characters."
             raise Refusal(message, code="invalid_custom_id", param="custom_id")
         if (first := self._numbers.setdefault(custom_id, number)) != number:
-            message = f"Line {first} has the custom_id '{custom_id}' already."
+            message = f"Line {first} has the custom_id {custom_id!r} already."
             raise Refusal(message, code="duplicate_custom_id", param="custom_id")
         return custom_id
 

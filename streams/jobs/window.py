@@ -15,6 +15,7 @@ from tokentape.streams.edge.errors import failure_of
 from tokentape.streams.jobs.batch_lines import failed_row, row_of, submit_of
 from tokentape.streams.jobs.board import RESULTS, Board, send_all
 from tokentape.streams.jobs.dispatcher import Dispatcher
+from tokentape.streams.jobs.figures import Figures
 from tokentape.streams.jobs.files import FileGone
 from tokentape.streams.jobs.job import Job
 from tokentape.streams.jobs.plan import read_plan
@@ -32,10 +33,16 @@ TOO_LARGE = Failure(status=413, code="result_too_large", message="Its result is 
 
 class Window:
     def __init__(
-        self, board: Board, tracker: Tracker, dispatcher: Dispatcher, place: Place, size: int
+        self,
+        board: Board,
+        tracker: Tracker,
+        dispatcher: Dispatcher,
+        figures: Figures,
+        place: Place,
+        size: int,
     ) -> None:
         self._board, self._tracker, self._dispatcher = board, tracker, dispatcher
-        self._place, self._size = place, size
+        self._figures, self._place, self._size = figures, place, size
         self._runs: defaultdict[str, ShareRun] = defaultdict(ShareRun)
         self._active: dict[str, tuple[Batch, Share]] = {}
         self._unwritten: list[tuple[bytes, bytes]] = []
@@ -205,5 +212,7 @@ class Window:
         if len(value) > MAX_VALUE_BYTES:
             return False
         self._unwritten.append((key, value))
-        self._runs[batch].tally += tally_of(row)
+        tally = tally_of(row)
+        self._runs[batch].tally += tally
+        self._figures.count_line(tally)
         return True

@@ -24,7 +24,7 @@ class ResponsesRenderer(Renderer):
     def __init__(self, request: Json) -> None:
         super().__init__(request)
         if request["background"]:  # It may queue for hours, and its client needs the id now.
-            self.events.append(_numbered(0, "created", {"response": self._response("queued")}))
+            self.events.append(numbered(0, "created", {"response": self._response("queued")}))
 
     def reply(self) -> Json:
         return self._response(self._status())
@@ -36,13 +36,13 @@ class ResponsesRenderer(Renderer):
     def _begin(self) -> list[bytes]:
         fields = {"response": self._response("in_progress")}
         unsent = list(enumerate(("created", "in_progress")))[len(self.events) :]
-        return [_numbered(number, name, fields) for number, name in unsent]
+        return [numbered(number, name, fields) for number, name in unsent]
 
     def _piece(self, item: Item, text: str, logprobs: list[Json] | None) -> bytes:
         number = len(self.events)
         if logprobs and item.kind == "content":
             fields = {**self._address(item), "delta": text, "logprobs": logprobs}
-            return _numbered(number, "output_text.delta", fields)
+            return numbered(number, "output_text.delta", fields)
         return item.template % (number, dumps(text), number)
 
     def _word(self, step: Step, item: Item) -> bytes:
@@ -52,7 +52,7 @@ class ResponsesRenderer(Renderer):
                 if step == "item_added":
                     item.template = self._template(item)
                 name = step.replace("item_", "output_item.")
-                fields = {"output_index": item.position, "item": self._item(item)}
+                fields = {"output_index": fields["output_index"], "item": self._item(item)}
             case "part_added" | "part_done":
                 name = step.replace("part_", "content_part.")
                 fields["part"] = _part(item)
@@ -66,7 +66,7 @@ class ResponsesRenderer(Renderer):
                 fields |= self._call(item)
             case _:
                 name = _CALL_EVENTS[step]
-        return _numbered(len(self.events), name, fields)
+        return numbered(len(self.events), name, fields)
 
     def _end(self) -> list[bytes]:
         response = self.reply()
@@ -75,7 +75,7 @@ class ResponsesRenderer(Renderer):
             fields |= error_body(self.failure)  # Without it the SDK yields this event and goes on.
         # The API has no event for a cancelled response.
         name = "incomplete" if response["status"] == "cancelled" else response["status"]
-        return [_numbered(len(self.events), name, fields)]
+        return [numbered(len(self.events), name, fields)]
 
     def _template(self, item: Item) -> bytes:
         kind = f"response.{_stem(item)}.delta"
@@ -195,7 +195,7 @@ class ResponsesRenderer(Renderer):
         return outcome
 
 
-def _numbered(number: int, name: str, fields: Json) -> bytes:
+def numbered(number: int, name: str, fields: Json) -> bytes:
     return b"id: %d\n" % number + sse(
         {"type": f"response.{name}", **fields, "sequence_number": number}
     )

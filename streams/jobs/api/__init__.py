@@ -14,13 +14,8 @@ from tokentape.streams.jobs.hosting import host
 
 def extend(edge: Edge) -> None:
     board = Board(edge.log)
-    runners = RunnerRoutes(board)
-    for part in (
-        FileRoutes(board),
-        BatchRoutes(board, edge.settings),
-        ParkedRoutes(board),
-        runners,
-    ):
+    parked, runners = ParkedRoutes(board), RunnerRoutes(board)
+    for part in (FileRoutes(board), BatchRoutes(board, edge.settings), parked, runners):
         edge.routes += part.routes()
     edge.tasks += [board.run, runners.bury_silent]
 
@@ -29,4 +24,4 @@ def extend(edge: Edge) -> None:
             raise Refusal("The edge is still starting.", status=503, code="starting")
         return host(body, submit, lambda label: board.offers.get(owned(tenant, label)))
 
-    edge.host_tools = host_tools
+    edge.host_tools, edge.decide_calls = host_tools, parked.take_verdicts

@@ -8,12 +8,13 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from tokentape.schemas.base import Json, Refusal, Value
-from tokentape.schemas.jobs import Decision, OpenCall, within
+from tokentape.schemas.jobs import Decision, OpenCall, Verdict, within
 from tokentape.schemas.runners import MAX_RESULT_BYTES
 from tokentape.streams.edge.access import caller
 from tokentape.streams.edge.bodies import JsonResponse, read_json
 from tokentape.streams.jobs.api.pages import missing, page
 from tokentape.streams.jobs.board import Board
+from tokentape.streams.jobs.job import call_key
 
 _ADVICE = {
     "approval_requested": "The call has not been made: approve or deny it.",
@@ -115,6 +116,24 @@ class ParkedRoutes:
         text = sent.output if sent.error is None else sent.error
         return await self._decide(request, "unknown", state, text, sent.by)
 
+    async def take_verdicts(self, tenant: str, verdicts: list[Verdict]) -> None:
+        """The deltas show a call before the board does, so these need not be parked yet."""
+        await self._board.catch_up()
+        await self._log(
+            [
+                Decision(
+                    call=call_key(verdict.response, verdict.call_id),
+                    response=verdict.response,
+                    cursor=verdict.cursor,
+                    note=verdict.note,
+                    state="approved" if verdict.approve else "denied",
+                    text=None if verdict.approve else verdict.reason,
+                    by=tenant,
+                )
+                for verdict in verdicts
+            ]
+        )
+
     async def _find(self, request: Request) -> OpenCall:
         await self._board.catch_up()
         call = self._board.calls.get(call_id := request.path_params["id"])
@@ -125,7 +144,7 @@ class ParkedRoutes:
     async def _decide(
         self, request: Request, parked_as: str, state: Any, text: str | None, by: str | None
     ) -> Response:
-        board, call = self._board, await self._find(request)
+        call = await self._find(request)
         if call.state != parked_as:
             raise Refusal(_ADVICE[call.state], status=409, code="wrong_state")
         decision = Decision(
@@ -137,9 +156,18 @@ class ParkedRoutes:
             text=text,
             by=by or call.tenant,
         )
-        if decision.name not in board.decisions:
-            await board.write([decision])
-        if (standing := board.decisions.get(decision.name, decision)) != decision:
-            message = f"The call was {standing.state} already, by {standing.by}."
-            raise Refusal(message, status=409, code="already_decided")
+        await self._log([decision])
         return JsonResponse({"id": call.call, "object": "parked_call.decision", "decision": state})
+
+    async def _log(self, decisions: list[Decision]) -> None:
+        board = self._board
+        self._check_unopposed(decisions)
+        await board.write(each for each in decisions if each.name not in board.decisions)
+        self._check_unopposed(decisions)
+
+    def _check_unopposed(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            standing = self._board.decisions.get(decision.name, decision)
+            if (standing.state, standing.text) != (decision.state, decision.text):
+                message = f"The call was {standing.state} already, by {standing.by}."
+                raise Refusal(message, status=409, code="already_decided")

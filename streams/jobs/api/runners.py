@@ -30,6 +30,7 @@ from tokentape.streams.edge.errors import invalid
 from tokentape.streams.jobs.api.pages import page
 from tokentape.streams.jobs.board import Board
 from tokentape.streams.log.base import LogUnavailable
+from tokentape.streams.metrics import TOOL_RUNNERS
 from tokentape.streams.tasks import task_group
 
 CHECK_SECONDS = 1.0
@@ -59,7 +60,8 @@ class RunnerRoutes:
         await socket.accept()
         code, reason = 1000, ""
         try:
-            await Connection(self._board, socket, caller(socket).tenant).run()
+            with TOOL_RUNNERS.track_inprogress():
+                await Connection(self._board, socket, caller(socket).tenant).run()
         except WebSocketDisconnect:
             return
         except LogUnavailable:

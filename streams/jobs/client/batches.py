@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ import orjson
 
 from tokentape.schemas.base import Json, OperatorError
 from tokentape.schemas.settings import ClientSettings
-from tokentape.streams.cli.client import connect
+from tokentape.streams.cli.client import Unavailable, connect, lines
+from tokentape.streams.cli.terminal import print_json
 from tokentape.streams.jobs.client.terminal import tell
 from tokentape.streams.jobs.lines import InputFile
 
@@ -26,19 +28,9 @@ PATIENCE_SECONDS = 600
 """How long the edge may be away once it has answered. A batch outlives such gaps."""
 
 
-class Unavailable(OperatorError):
-    """A 5xx."""
-
-
-def _raise_unavailable(response: httpx.Response) -> None:
-    if response.is_server_error:
-        raise Unavailable(f"the edge cannot serve this now (HTTP {response.status_code})")
-
-
 @contextmanager
 def open_batches(settings: ClientSettings) -> Iterator["Batches"]:
     with connect(settings) as client:
-        client.event_hooks["response"].insert(0, _raise_unavailable)
         yield Batches(client)
 
 
@@ -81,10 +73,13 @@ class Batches:
         batch = patiently(lambda: self.client.post("/v1/batches", json=body, headers=key)).json()
         return str(batch["id"])
 
-    def download(self, path: str, target: IO[bytes]) -> None:
-        with self.client.stream("GET", path) as response:
-            for chunk in response.iter_bytes():
-                target.write(chunk)
+    def print_results(self, batch_id: str) -> None:
+        with self.client.stream("GET", f"{self.path(batch_id)}/results") as response:
+            for row in lines(response):
+                if sys.stdout.isatty():
+                    print_json(orjson.loads(row))
+                else:
+                    sys.stdout.buffer.write(row)
 
     def save_results(self, batch_id: str, output: Path) -> None:
         """A download that breaks off leaves the output as it was."""
@@ -110,16 +105,15 @@ class Batches:
                 f"Left out {held_back} lines that may have run a tool with side effects. "
                 "--repeat-side-effects runs them again from the start."
             )
-        with self._fetched(f"/v1/files/{batch['input_file_id']}/content") as source:
-            lines = InputFile(source, batch["endpoint"])
-            with TemporaryFile() as again:
-                for line in lines:
-                    if line.number in numbers and not line.failure:
-                        again.write(f"{line.text}\n".encode())
-                if not again.tell():
-                    raise OperatorError(f"{batch_id} has no line that can be run again")
-                again.seek(0)
-                return self.submit(f"{batch_id}_retry.jsonl", again, batch["endpoint"], window)
+        input_path = f"/v1/files/{batch['input_file_id']}/content"
+        with self._fetched(input_path) as source, TemporaryFile() as again:
+            for line in InputFile(source, batch["endpoint"]):
+                if line.number in numbers and not line.failure:
+                    again.write(f"{line.text}\n".encode())
+            if not again.tell():
+                raise OperatorError(f"{batch_id} has no line that can be run again")
+            again.seek(0)
+            return self.submit(f"{batch_id}_retry.jsonl", again, batch["endpoint"], window)
 
     def parked(self, batch_id: str | None) -> list[Json]:
         if batch_id is None:
@@ -127,14 +121,24 @@ class Batches:
         self.get(batch_id)  # A mistyped id is an error, not an empty list.
         return list(self.pages("/v1/parked_calls", batch=batch_id))
 
-    def decide(self, call_id: str, action: str, **fields: Any) -> None:
-        path = f"/v1/parked_calls/{quote(call_id, safe='')}/{action}"
-        reply = self.client.post(path, json=fields).json()
-        print(reply["id"], reply["decision"])
+    def decide(self, call_ids: list[str], action: str, **fields: Any) -> bool:
+        """Whether all were decided. One that someone else got to first does not stop the rest."""
+        is_clean = True
+        for call_id in call_ids:
+            path = f"/v1/parked_calls/{quote(call_id, safe='')}/{action}"
+            try:
+                print(call_id, self.client.post(path, json=fields).json()["decision"])
+            except Unavailable:
+                raise
+            except OperatorError as error:
+                tell(f"{call_id}: {error}")
+                is_clean = False
+        return is_clean
 
     @contextmanager
     def _fetched(self, path: str) -> Iterator[IO[bytes]]:
         with TemporaryFile() as file:
-            self.download(path, file)
+            with self.client.stream("GET", path) as response:
+                file.writelines(response.iter_bytes())
             file.seek(0)
             yield file

@@ -53,8 +53,10 @@ def _failure(endpoint: Endpoint | None, line: Line) -> Failure | None:
 
 
 def check_output(output: Path | None, source: Path | None = None) -> None:
-    """Find out now, rather than after a night's work."""
+    """Find out now, rather than after a night's work. With no output, results go in this folder."""
     if output is None:
+        if not os.access(".", os.W_OK):
+            raise OperatorError("cannot write in this folder: say where with --output")
         return
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise OperatorError(f"cannot write to {output}")

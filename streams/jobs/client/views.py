@@ -1,6 +1,5 @@
 """Batches and parked calls, for people."""
 
-import json
 import sys
 import time
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tokentape.schemas.base import Json, OperatorError
-from tokentape.streams.cli.terminal import printable
+from tokentape.streams.cli.terminal import print_json, printable
 from tokentape.streams.jobs.client.batches import FINISHED, Batches, patiently
 from tokentape.streams.jobs.client.terminal import tell
 
@@ -112,7 +111,7 @@ def _print(
 ) -> None:
     if as_json:
         for item in items:
-            print(json.dumps(item))
+            print_json(item)
     elif not items:
         tell("There are none.")
     else:

@@ -32,5 +32,5 @@ def run_tools(edge: ClientSettings, label: str, toolbox: Toolbox, capacity: int)
             await task
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tokentape").setLevel(logging.INFO)
+    logging.getLogger(__package__).setLevel(logging.INFO)
     asyncio.run(main())

@@ -13,7 +13,6 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, W
 from websockets.frames import CloseCode
 
 from tokentape.schemas.base import OperatorError, Value
-from tokentape.schemas.ids import digest
 from tokentape.schemas.runners import (
     FROM_EDGE,
     HEARTBEAT_SECONDS,
@@ -27,6 +26,9 @@ from tokentape.schemas.runners import (
     Welcome,
 )
 from tokentape.schemas.settings import ClientSettings
+from tokentape.streams.cli.client import authorization
+from tokentape.streams.cli.terminal import printable
+from tokentape.streams.jobs.runner.taken import Taken
 from tokentape.streams.jobs.runner.toolbox import Toolbox
 from tokentape.streams.tasks import task_group, together
 
@@ -42,8 +44,7 @@ class ToolRunner:
         self.id = f"{host}-{secrets.token_hex(6)}"
         self._edge, self._label, self._toolbox, self._capacity = edge, label, toolbox, capacity
         self._slots = asyncio.Semaphore(capacity)
-        self._taken: set[int] = set()
-        """Every attempt that this process was ever given, as a hash."""
+        self._taken = Taken()
         self._waiting: set[asyncio.Task[None]] = set()
         self._running: set[asyncio.Task[None]] = set()
         self._reports: dict[tuple[str, int], Report] = {}
@@ -76,8 +77,7 @@ class ToolRunner:
         return "ready" if self._toolbox.is_up.is_set() and not self.is_draining else "draining"
 
     async def _stay_connected(self) -> None:
-        key = self._edge.api_key
-        headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+        headers = authorization(self._edge)
         base = self._edge.url.rstrip("/").removesuffix("/v1")
         while True:
             try:
@@ -135,15 +135,13 @@ class ToolRunner:
         match message:
             case Welcome():
                 self._is_connected = True
-                names = ", ".join(tool.name for tool in self._toolbox.tools)
+                names = printable(", ".join(tool.name for tool in self._toolbox.tools))
                 logger.info("runner %s offers as '%s': %s", self.id, self._label, names)
             case Receipt():
                 self._reports.pop((message.call, message.attempt), None)
                 self._news.set()
             case Dispatch() if not self.is_draining:
-                mark = int(digest(message.call, str(message.attempt))[:22], 16)
-                if mark not in self._taken:
-                    self._taken.add(mark)
+                if self._taken.is_new(message.call, message.attempt):
                     task = asyncio.create_task(self._call(message))
                     self._waiting.add(task)
                     task.add_done_callback(self._waiting.discard)
@@ -160,7 +158,7 @@ class ToolRunner:
         logger.log(
             logging.WARNING if outcome == "lost" else logging.DEBUG,
             "%s %s: %s",
-            dispatch.tool,
+            printable(dispatch.tool),
             call,
             outcome,
         )

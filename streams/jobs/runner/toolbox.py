@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
-import orjson
 from mcp import Client, StdioServerParameters, types
 from mcp.client.oauth import BearerAuth
 from mcp.shared.exceptions import (
@@ -19,7 +18,8 @@ from mcp.shared.exceptions import (
 )
 
 from tokentape.schemas.base import OperatorError
-from tokentape.schemas.runners import MAX_RESULT_BYTES, Outcome, Tool
+from tokentape.schemas.runners import MAX_RESULT_BYTES, MAX_TOOL_NAME, MAX_TOOLS, Outcome, Tool
+from tokentape.streams.cli.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Toolbox:
                 cause = _describe(error)
             if self._client is None:
                 raise OperatorError(f"cannot start the MCP server: {cause}")
-            logger.warning("starting the MCP server again: %s", cause)
+            logger.warning("starting the MCP server again: %s", printable(cause))
             await asyncio.sleep(RESTART_SECONDS)
 
     async def call(self, call_id: str, tool: str, arguments: str) -> tuple[Outcome, str]:
@@ -79,6 +79,7 @@ class Toolbox:
                 read_timeout_seconds=self._call_seconds,
                 meta=cast(types.RequestParamsMeta, {"idempotency_key": call_id}),
             )
+            return "failed" if result.is_error else "returned", _limited(_text_of(result))
         except RequestTimeoutError:
             return "lost", f"The tool did not answer within {self._call_seconds:g} s."
         except _BROKEN:
@@ -92,7 +93,6 @@ class Toolbox:
             return "lost" if is_doubtful else "failed", _limited(error.message)
         except Exception as error:
             return "lost", _limited(f"The answer could not be read: {_describe(error)}")
-        return "failed" if result.is_error else "returned", _limited(_text_of(result))
 
     async def _serve(self) -> None:
         try:
@@ -124,6 +124,8 @@ async def _list_tools(client: Client) -> list[Tool]:
     while True:
         page = await client.list_tools(cursor=cursor)
         for tool in page.tools:
+            if not 0 < len(tool.name) <= MAX_TOOL_NAME:
+                raise ValueError(f"the tool name {tool.name!r} is not 1 to {MAX_TOOL_NAME} long")
             hints = tool.annotations or types.ToolAnnotations()
             tools.append(
                 Tool(
@@ -134,13 +136,15 @@ async def _list_tools(client: Client) -> list[Tool]:
                     idempotent=bool(hints.idempotent_hint),
                 )
             )
+        if len(tools) > MAX_TOOLS:
+            raise ValueError(f"it has more than {MAX_TOOLS:,} tools")
         if (cursor := page.next_cursor) is None:
             return tools
 
 
 def _text_of(result: types.CallToolResult) -> str:
     if not result.content and result.structured_content is not None:
-        return orjson.dumps(result.structured_content).decode()
+        return json.dumps(result.structured_content, ensure_ascii=False, separators=(",", ":"))
     texts = []
     for block in result.content:
         part = block.resource if isinstance(block, types.EmbeddedResource) else block

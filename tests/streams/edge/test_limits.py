@@ -81,7 +81,7 @@ def test_a_byte_order_mark_nulls_and_unknown_fields_do_no_harm(http):
         ("responses", {"tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),
         ("responses", {"tools": [{"type": "web_search"}]}, "cannot search"),
         ("responses", {"tools": [{"type": "custom"}]}, "the type 'custom' is not supported"),
-        ("responses", {"input": [{"type": "mcp_approval_response"}]}, "/v1/parked_calls/"),
+        ("responses", {"input": [{"type": "mcp_approval_response"}]}, "approval_request_id"),
         (
             "responses",
             {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, ToolAnnotations
 
 FOLDER = Path(os.environ["LEDGER_FOLDER"])
 SECONDS = float(os.environ.get("LEDGER_SECONDS", 0))
@@ -50,6 +50,11 @@ async def crash(order: int, context: Context) -> str:
 @server.tool(annotations=ToolAnnotations(read_only_hint=True))
 def flood() -> str:
     return "é" * 1_000_000
+
+
+@server.tool()
+def count() -> CallToolResult:
+    return CallToolResult(content=[], structured_content={"grains": 2**64})
 
 
 if __name__ == "__main__":

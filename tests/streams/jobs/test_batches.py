@@ -1,9 +1,13 @@
+import asyncio
 import json
+import sqlite3
 from itertools import pairwise
 
 import httpx
 import openai
 import pytest
+from mcp import Client
+from mcp.server.mcpserver import MCPServer
 from openai.types import Batch, FileObject
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
@@ -22,9 +26,14 @@ from tests.streams.jobs.support import (
 )
 from tests.support.scripted import FAIL, MODEL, REFUSE, STALL, ScriptedEngine, call, say
 from tests.support.service import service, wait_until
+from tokentape.schemas.base import OperatorError
 from tokentape.schemas.files import MAX_FILE_BYTES
-from tokentape.schemas.settings import LogSettings
+from tokentape.schemas.settings import ClientSettings, LogSettings
 from tokentape.streams.catalog import register
+from tokentape.streams.jobs.lines import MAX_LINE_CHARACTERS
+from tokentape.streams.jobs.results import Collation
+from tokentape.streams.jobs.runner.runner import ToolRunner
+from tokentape.streams.jobs.runner.toolbox import Toolbox
 
 
 def sdk(server, key="none"):
@@ -235,7 +244,14 @@ def test_a_tenant_reaches_nothing_of_another(tmp_path):
         tools = [mcp(require_approval="always")]
         batch = start_batch(owner, jsonl([line("a", call("refund", order=1), tools=tools)]))
         batch_when(owner, batch, lambda found: found.parked_calls)
-        call_id = owner.get("/parked_calls", cast_to=object)["data"][0]["id"]
+        [waiting] = owner.get("/parked_calls", cast_to=object)["data"]
+        call_id, question = (
+            waiting["id"],
+            owner.responses.retrieve(waiting["response_id"]).output[1],
+        )
+        answer = {"type": "mcp_approval_response", "approval_request_id": question.id}
+        with pytest.raises(openai.NotFoundError, match="No response has the id"):
+            other.responses.create(model=MODEL, input=[{**answer, "approve": True}])
         http = httpx.Client(base_url=f"{server.url}/v1", headers={"authorization": f"Bearer {bob}"})
         for path in ("files", "batches", "parked_calls", "tool_runners"):
             assert http.get(path).json()["data"] == []
@@ -254,7 +270,33 @@ def test_a_tenant_reaches_nothing_of_another(tmp_path):
         assert http.post("batches", json=stolen).status_code == 404
         with pytest.raises(openai.BadRequestError, match="No runner has offered"):
             other.responses.create(model=MODEL, input="Hi.", tools=[mcp()])
-        shop.api_key = "c" * 32
-        stranger = shop.start(wait=False)
-        assert stranger.process.wait(60) == 1
-        assert "refused" in stranger.printed()
+        toolbox = Toolbox(lambda: Client(MCPServer("empty")), 1)
+        stranger = ToolRunner(ClientSettings(url=server.url, api_key="c" * 32), "shop", toolbox, 1)
+        with pytest.raises(OperatorError, match="refused"):
+            asyncio.run(stranger.run())
+
+
+def test_a_line_that_is_too_large_for_the_log_fails_and_does_not_hold_up_its_batch(client):
+    huge = line("huge", "Hi.", instructions="\U0001f600" * (MAX_LINE_CHARACTERS - 200))
+    lines = [json.dumps(huge, ensure_ascii=False), line("small", "Hi.")]
+    batch = finished(client, start_batch(client, lines))
+    assert [row["error"]["code"] for row in rows(client, batch.error_file_id)] == [
+        "request_too_large"
+    ]
+    assert batch.request_counts.completed == 1
+
+
+def test_a_batch_that_does_not_fit_on_disk_waits_and_lets_others_finish(client, monkeypatch):
+    gather, is_full = Collation.gather, True
+
+    async def gather_unless_large(collation, board, batch):
+        if is_full and batch.metadata:
+            raise sqlite3.OperationalError("database or disk is full")
+        await gather(collation, board, batch)
+
+    monkeypatch.setattr(Collation, "gather", gather_unless_large)
+    large = start_batch(client, [line("a", "Hi.")], metadata={"size": "large"})
+    batch_when(client, large, lambda found: found.status == "finalizing")
+    assert finished(client, start_batch(client, [line("a", "Hi.")])).status == "completed"
+    is_full = False
+    assert finished(client, large).request_counts.completed == 1

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.streams.jobs.support import batch_when, finished, jsonl, line, mcp, parked
+from tests.streams.jobs.support import batch_when, finished, jsonl, line, mcp, parked, start_batch
 from tests.support.scripted import FAIL, STALL, call
 from tokentape.streams.cli import main
 
@@ -73,9 +73,20 @@ def test_parked_calls_are_listed_as_text_and_decided(command, client, server, sh
     first = json.loads(command("parked", "--batch", batch_id, "--json")[1].splitlines()[0])
     assert "approve or deny it" in command("resolve", first["id"], "--retry")[2]
     assert command("deny", first["id"], "--reason", "No.")[1] == f"{first['id']} denied\n"
-    assert command("approve", "--batch", batch_id)[1].count("approved") == 2
+    second = parked(server.url, 2, batch=batch_id)[0]
+    status, out, err = command("approve", first["id"], second["id"])
+    assert (status, out, err.partition(":")[0]) == (1, f"{second['id']} approved\n", first["id"])
+    assert command("approve", "--batch", batch_id)[1].count("approved") == 1
     assert finished(client, client.batches.retrieve(batch_id)).request_counts.completed == 3
     assert sum(len(shop.ledger(order)) for order in (201, 202, 203)) == 2
+
+
+def test_results_cannot_steer_a_terminal(command, client, monkeypatch):
+    batch = finished(client, start_batch(client, [line("\x9b2J\u202e", "Hi.")]))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    out = command("results", batch.id)[1]
+    assert out.isascii()
+    assert ids(out) == ["\x9b2J\u202e"]
 
 
 def test_check_finds_what_the_server_would_refuse(command):

@@ -47,6 +47,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
         (gzip.compress(CLEAN.encode()), "gzip"),
         (b"{'custom_id': 'a'}\n", "not JSON"),
         (b"{}\n" * (MAX_LINES + 1), "more than 50,000"),
+        (CLEAN.encode() + b"\n" * 1_000_001, "1,000,000 blank lines"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -69,6 +70,7 @@ def test_a_file_of_another_kind_is_named(data, cause):
         (b'{"custom_id": "c", "body": "hello"}', "invalid_request"),
         (b'{"custom_id": "c", "body": {}}', "invalid_request"),
         (b'{"custom_id": "' + b"c" * 3 * MAX_LINE_CHARACTERS + b'"}', "line_too_long"),
+        (b" " * (MAX_LINE_CHARACTERS + 9) + b'{"custom_id": "c"}', "line_too_long"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,12 +1,15 @@
+import operator
 import time
 
 import httpx
 import openai
 import pytest
 from openai.types.responses import Response
+from prometheus_client import REGISTRY
 
-from tests.streams.jobs.support import calls_of, decide, ended, mcp, parked
-from tests.support.scripted import MODEL, STALL, call, say, think
+from tests.streams.jobs.support import calls_of, decide, ended, line, mcp, parked, start_batch
+from tests.support.scripted import FAIL, MODEL, STALL, call, say, think
+from tests.support.service import wait_until
 
 pytestmark = pytest.mark.usefixtures("shop")
 
@@ -94,6 +97,11 @@ def test_a_huge_result_is_cut_and_says_so(client):
     assert output.endswith("left out.]")
 
 
+def test_a_structured_result_is_read_as_json_with_its_numbers_whole(client):
+    output = calls_of(create(client, call("count"), "Done."))[0].output
+    assert output == '{"grains":18446744073709551616}'
+
+
 def test_a_forced_choice_holds_for_the_first_turn_only(client, server):
     create(client, call("look_up", order=7), "Done.", tool_choice="required")
     assert [chat.tool_choice for chat in server.engine.chats[-2:]] == ["required", "auto"]
@@ -158,6 +166,31 @@ def test_approval_is_needed_unless_it_is_waived(client, server, shop):
     assert len(shop.ledger(13)) == 1
 
 
+def test_operators_see_lines_calls_and_runners(client, server):
+    def figure(name, **labels):
+        return REGISTRY.get_sample_value(f"tokentape_{name}", labels)
+
+    def figures():
+        return [
+            figure("parked_calls", model=MODEL, state="approval_requested"),
+            figure("dispatched_calls_total", model=MODEL),
+            figure("batch_lines_total", model=MODEL, status="completed"),
+            figure("batch_lines_total", model=MODEL, status="failed"),
+        ]
+
+    def wait_for_changes(*changes):
+        wait_until(lambda: tuple(map(operator.sub, figures(), before)) == changes)
+
+    assert figure("tool_runners") == 1
+    wait_until(lambda: figures()[0] == 0)
+    before, tools = figures(), [mcp(require_approval="always")]
+    lines = [line("a", call("refund", order=18), "Done.", tools=tools), line("b", FAIL)]
+    batch = start_batch(client, lines)
+    wait_for_changes(1, 0, 0, 1)
+    decide(server.url, parked(server.url, batch=batch.id)[0], "approve")
+    wait_for_changes(0, 1, 1, 1)
+
+
 def test_a_denial_goes_back_to_the_model(client, server, shop):
     response, waiting = asking(client, server, 15)
     assert decide(server.url, waiting, "deny", reason="Too large.").status_code == 200
@@ -182,6 +215,7 @@ def test_a_cancelled_loop_leaves_no_parked_call(client, server, shop):
         ([mcp("nobody")], "tokentape tools --label nobody"),
         ([mcp(server_url="http://127.0.0.1:1/mcp")], "calls no MCP server itself"),
         ([mcp(), mcp()], "have a tool named 'look_up'"),
+        ([mcp(allowed_tool=["look_up"], server_description="Ours.")], "allowed_tool: Extra"),
         ([mcp(allowed_tools=["steal"])], "It offers look_up, refund"),
         ([mcp(require_approval={"never": {"tool_name": ["look_up"]}})], "require_approval"),
     ],

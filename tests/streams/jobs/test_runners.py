@@ -2,6 +2,8 @@ import os
 import signal
 import socket
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,8 +17,10 @@ from tests.streams.jobs.support import (
     parked,
 )
 from tests.support.scripted import MODEL, call, say
-from tests.support.service import REAL, free_port, wait_until
+from tests.support.service import free_port, wait_until
+from tokentape.streams.cli import main
 from tokentape.streams.jobs.api import runners
+from tokentape.streams.jobs.runner import taken
 
 
 @pytest.fixture
@@ -96,9 +100,9 @@ def test_a_stopped_runner_finishes_what_it_began_and_passes_on_the_rest(client, 
 
 
 def test_a_call_that_gets_no_answer_is_unknown_and_the_server_is_restarted(client, server, own):
-    own.start("--call-seconds", "2")
+    own.start("--call-seconds", "1")
     hung = start(client, own, "refund", 1, gate="never")
-    assert "did not answer within 2 s" in parked(server.url, response=hung.id)[0]["reason"]
+    assert "did not answer within 1 s" in parked(server.url, response=hung.id)[0]["reason"]
     crashed = start(client, own, "crash", 2)
     assert "closed during the call" in parked(server.url, response=crashed.id)[0]["reason"]
     assert outcome(client, start(client, own, "refund", 3)) == "refunded 3"
@@ -132,9 +136,22 @@ def is_listening(port):
         (["--label", "shop", "--", "false"], "cannot start the MCP server"),
     ],
 )
-def test_a_runner_that_cannot_start_says_why_in_one_line(server, arguments, cause):
-    command = [*REAL, "tools", "--url", server.url, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1
-    assert cause in done.stderr
-    assert done.stderr.count("\n") == 1
+def test_a_runner_that_cannot_start_says_why_in_one_line(
+    server, arguments, cause, monkeypatch, capfd
+):
+    monkeypatch.setattr(sys, "argv", ["tokentape", "tools", "--url", server.url, *arguments])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    [said] = capfd.readouterr().err.splitlines()
+    assert cause in said
+
+
+def test_an_attempt_is_remembered_for_longer_than_a_loop_lasts_but_not_for_ever(monkeypatch):
+    attempts = taken.Taken()
+
+    def on_day(day, *attempt):
+        monkeypatch.setattr(taken, "time", SimpleNamespace(monotonic=lambda: day * 86_400))
+        return attempts.is_new(*attempt)
+
+    assert [on_day(0, "a", 1), on_day(0, "a", 2), on_day(0, "b", 1)] == [True] * 3
+    assert [on_day(0, "a", 1), on_day(12, "a", 1), on_day(31, "a", 1)] == [False, False, True]
