@@ -1,20 +1,41 @@
-"""A request that answers a tool loop's requests for approval. It starts no response."""
+"""A request either starts a response, or answers a tool loop's requests for approval."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tokentape.schemas.api.responses import McpAnswerItem
 from tokentape.schemas.base import Json, Refusal
 from tokentape.schemas.jobs import Verdict
+from tokentape.schemas.requests import Api
 from tokentape.streams.edge.context import Edge
+from tokentape.streams.edge.intake import accept
 from tokentape.streams.edge.legs import Leg, Stop, StopFinder
 from tokentape.streams.edge.link import Link
 from tokentape.streams.edge.transcript import Transcript
+from tokentape.streams.edge.translate.answers import answers_in
 
 _REQUEST_ID = re.compile(r"mcpr_([0-9a-f]{35})_\d+")
 
 
-async def answer(
+async def take_request(
+    edge: Edge,
+    tenant: str,
+    api: Api,
+    body: Json,
+    link: Link,
+    *,
+    key: str | None = None,
+    held: Mapping[str, Transcript] = {},
+) -> Transcript:
+    """What the request is to be shown: a response, or one leg of it."""
+    if api == "responses" and (answers := answers_in(body)):
+        return await _answer(edge, tenant, body, answers, link)
+    whole = await accept(edge, tenant, api, body, key=key, held=held)
+    may_ask = whole.request.get("rules", {}).get("needs_approval")
+    return Leg(whole, link) if may_ask and not whole.request["background"] else whole
+
+
+async def _answer(
     edge: Edge, tenant: str, body: Json, answers: list[McpAnswerItem], link: Link
 ) -> Transcript:
     """Decide the calls, and return what follows from that."""

@@ -63,7 +63,7 @@ class Leg(Transcript):
 
     def __init__(self, whole: Transcript, link: Link, after: Stop | None = None) -> None:
         super().__init__(whole.request)
-        self._whole, self._link, self._stops = whole, link, StopFinder()
+        self.whole, self._link, self._stops = whole, link, StopFinder()
         self._used_before: Any = after.usage if after else {}
         renderer = self._renderers["responses"] = LegRenderer(whole.request)
         if after:
@@ -82,7 +82,7 @@ class Leg(Transcript):
 
     def advance(self) -> None:
         deltas: list[Delta] = []
-        for delta in self._whole.deltas[len(self.deltas) :]:
+        for delta in self.whole.deltas[len(self.deltas) :]:
             deltas.append(self._ended(delta[3]) if delta[0] == "ended" else delta)
             if stop := self._stops.take(delta):
                 ending = Ending(at=stop.at, status="completed", usage=stop.usage, while_paused=True)
@@ -99,7 +99,7 @@ class Leg(Transcript):
         self.stop()
 
     def stop(self) -> None:
-        self._whole.listeners.pop(self, None)
+        self.whole.listeners.pop(self, None)
         self._link.subscribers.discard(self)
 
     def _ended(self, ending: Ending) -> Delta:
@@ -107,9 +107,3 @@ class Leg(Transcript):
         used: Counter[str] = Counter(dict(ending["usage"]))
         used.subtract(self._used_before)
         return ("ended", 0, 0, {**ending, "usage": dict(used)})
-
-
-def first_leg(whole: Transcript, link: Link) -> Transcript:
-    """What the request that started a response is shown."""
-    may_ask = whole.request.get("rules", {}).get("needs_approval")
-    return Leg(whole, link) if may_ask and not whole.request["background"] else whole

@@ -51,3 +51,8 @@ class LegRenderer(ResponsesRenderer):
 
     def _response(self, status: str) -> Json:
         return {**super()._response(status), "output": [*map(self._item, self._shown)]}
+
+
+def one_by_one(events: list[bytes]) -> list[bytes]:
+    """Under one number a leg may have no event, or several."""
+    return [event + b"\n\n" for event in b"".join(events).split(b"\n\n")[:-1]]

@@ -10,26 +10,21 @@ from tokentape.schemas.api.common import Delivery
 from tokentape.schemas.base import Json
 from tokentape.schemas.requests import Api
 from tokentape.streams.edge.access import caller
-from tokentape.streams.edge.approvals import answer
+from tokentape.streams.edge.approvals import take_request
 from tokentape.streams.edge.bodies import JsonResponse, read_json
 from tokentape.streams.edge.context import edge_of
 from tokentape.streams.edge.errors import refusal
 from tokentape.streams.edge.event_stream import EventStream
 from tokentape.streams.edge.intake import accept
-from tokentape.streams.edge.legs import first_leg
 from tokentape.streams.edge.link import http_chunk, link_of
 from tokentape.streams.edge.listeners import Follower, wait_for
-from tokentape.streams.edge.translate.answers import answers_in
 
 
 async def create(api: Api, request: Request) -> Response:
     edge, link, body = edge_of(request), link_of(request), await read_json(request)
     streams = Delivery.model_validate(body).stream
-    tenant, key = caller(request).tenant, request.headers.get("idempotency-key")
-    if api == "responses" and (answers := answers_in(body)):
-        transcript = await answer(edge, tenant, body, answers, link)
-    else:
-        transcript = first_leg(await accept(edge, tenant, api, body, key=key), link)
+    key = request.headers.get("idempotency-key")
+    transcript = await take_request(edge, caller(request).tenant, api, body, link, key=key)
     if not transcript.request["background"]:
         # Only the worker can tell whether the prompt fits, and a refusal belongs in the status.
         await wait_for(transcript, link, until_ended=not streams)

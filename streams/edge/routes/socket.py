@@ -15,13 +15,16 @@ from starlette.websockets import WebSocket
 from tokentape.schemas.api.subscriptions import Cancel, Subscribe
 from tokentape.schemas.base import Failure, Json, Refusal
 from tokentape.streams.edge.access import caller, forbidden
+from tokentape.streams.edge.approvals import take_request
 from tokentape.streams.edge.bodies import parse_json
 from tokentape.streams.edge.context import edge_of
 from tokentape.streams.edge.errors import error_event, failure_of, refusal
 from tokentape.streams.edge.feed import Feed
 from tokentape.streams.edge.intake import accept
+from tokentape.streams.edge.legs import Leg
 from tokentape.streams.edge.link import link_of, socket_frames, text_frame
 from tokentape.streams.edge.listeners import Follower, wait_for
+from tokentape.streams.edge.render.leg import one_by_one
 from tokentape.streams.edge.routes.stored import visible
 from tokentape.streams.edge.transcript import Subject, Transcript
 
@@ -162,28 +165,27 @@ class Session:
             lane.popleft()
 
     async def _create(self, stream_id: str | None, body: Json) -> None:
-        transcript = await accept(
-            self._edge,
-            self._caller.tenant,
-            "responses",
-            body,
-            count_only=body.get("generate") is False,
-            held={latest.id: latest for latest in self._latest.values()},
-        )
+        edge, tenant = self._edge, self._caller.tenant
+        held = {latest.id: latest for latest in self._latest.values()}
+        if body.get("generate") is False:
+            transcript = await accept(edge, tenant, "responses", body, count_only=True, held=held)
+        else:
+            transcript = await take_request(edge, tenant, "responses", body, self._link, held=held)
         await wait_for(transcript, self._link, until_ended=False)
         if transcript.refusal:
             raise refusal(transcript.refusal)
-        self._latest[stream_id] = transcript
+        self._latest[stream_id] = transcript.whole if isinstance(transcript, Leg) else transcript
         await self._stream(transcript, stream_id, Subscribe(response_id=transcript.id))
 
     async def _stream(
         self, transcript: Transcript, stream_id: str | None, asked: Subscribe
     ) -> None:
+        frame = partial(socket_frames, _fields(stream_id))
         follower = Follower(
             transcript,
             self._link,
             "deltas" if asked.deltas else "responses",
-            partial(socket_frames, _fields(stream_id)),
+            (lambda events: frame(one_by_one(events))) if isinstance(transcript, Leg) else frame,
             after=asked.starting_after,
             snapshot=asked.snapshot,
             caught_up=asked.caught_up,

@@ -45,8 +45,8 @@ def answers_in(body: Json) -> list[McpAnswerItem]:
 def refuse_answers(body: Json) -> None:
     if answers_in(body):
         raise Refusal(
-            "Only POST /v1/responses takes an mcp_approval_response. The call can also be "
-            "decided with `tokentape batch approve`, or under /v1/parked_calls/.",
+            "An mcp_approval_response cannot be counted or batched. Send it to /v1/responses, or "
+            "decide the call with `tokentape batch approve` or under /v1/parked_calls/.",
             code="unsupported_parameter",
             param="input",
         )

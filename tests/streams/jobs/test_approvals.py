@@ -115,18 +115,21 @@ def test_a_client_that_keeps_the_history_itself_can_approve_and_go_on(client, se
     assert len(shop.ledger(422)) == 1
 
 
-async def test_the_agents_sdk_approves_through_its_callback(server, shop):
+@pytest.mark.parametrize("on_socket", [False, True])
+async def test_the_agents_sdk_approves_through_its_callback(server, shop, on_socket):
+    orders = (430, 431) if on_socket else (432, 433)
     tool = agents.HostedMCPTool(TOOLS[0], on_approval_request=lambda _: {"approve": True})
-    task = say(call("refund", order=423), call("refund", order=424), "Done.")
+    task = say(*(call("refund", order=order) for order in orders), "Done.")
     async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as sdk:
-        model = agents.OpenAIResponsesModel(MODEL, sdk)
+        provider = agents.OpenAIProvider(openai_client=sdk, use_responses_websocket=on_socket)
         result = await agents.Runner.run(
-            agents.Agent(name="Clerk", model=model, tools=[tool]),
+            agents.Agent(name="Clerk", model=provider.get_model(MODEL), tools=[tool]),
             task,
             run_config=agents.RunConfig(tracing_disabled=True),
         )
+        await provider.aclose()
     assert result.final_output == "Done."
-    assert [len(shop.ledger(order)) for order in (423, 424)] == [1, 1]
+    assert [len(shop.ledger(order)) for order in orders] == [1, 1]
 
 
 def test_a_faulty_answer_decides_nothing(client, server, shop):
@@ -145,7 +148,7 @@ def test_a_faulty_answer_decides_nothing(client, server, shop):
         with pytest.raises(openai.APIStatusError, match=cause):
             send(client, **fields)
     counted = httpx.post(f"{server.url}/v1/responses/input_tokens", json={"input": both})
-    assert "Only POST /v1/responses" in counted.text
+    assert "cannot be counted" in counted.text
 
     waiting = parked(server.url, 2, response=first.id)
     assert decide(server.url, {"id": other.call_id}, "deny").status_code == 200
