@@ -1,6 +1,7 @@
 import asyncio
 import shutil
-from contextlib import aclosing
+import sqlite3
+from contextlib import aclosing, closing
 
 import orjson
 import pytest
@@ -217,7 +218,7 @@ async def test_records_are_found_after_compaction(tmp_path):
             assert await archive.records(made["id"]) == [decode(encode(made))]
 
 
-@pytest.mark.parametrize("harm", ["another log", "garbage"])
+@pytest.mark.parametrize("harm", ["another log", "garbage", "format 1"])
 async def test_an_index_that_does_not_fit_is_rebuilt(tmp_path, harm):
     for prefix in ("one", "two" if harm == "another log" else "one"):
         async with open_log(LogSettings(data=tmp_path, topic_prefix=prefix)) as log:
@@ -227,7 +228,10 @@ async def test_an_index_that_does_not_fit_is_rebuilt(tmp_path, harm):
                 found = [row["arguments"] for row in await search(archive)]
         if harm == "garbage":
             (tmp_path / "index/audit-0.sqlite").write_bytes(b"not a database" * 100)
-    assert found == (['{"query": "one"}'] * 2 if harm == "garbage" else ['{"query": "two"}'])
+        elif harm == "format 1":
+            with closing(sqlite3.connect(tmp_path / "index/audit-0.sqlite")) as index:
+                index.executescript("DROP TABLE results; PRAGMA user_version = 1")
+    assert found == (['{"query": "two"}'] if harm == "another log" else ['{"query": "one"}'] * 2)
 
 
 async def test_unreadable_entries_stop_nothing(embedded):
