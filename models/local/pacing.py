@@ -8,7 +8,7 @@ import math
 from collections import deque
 from statistics import median
 
-_STRETCH = 3.5
+_STRETCH = 3
 """How many times as long as a quiet step, which reads no prompt, a step may take."""
 _REMEMBERED_STEPS = 5
 _REMEASURE_STEPS = 16

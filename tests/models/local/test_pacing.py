@@ -55,7 +55,7 @@ async def test_long_prompts_stretch_a_streams_gaps_at_most_fourfold(tiny, costs,
     quiet, _ = costs[-1], costs.clear()
     longs = [driver.add(endless(f"{n}{LONG}", max_tokens=1), live=live) for n in range(prompts)]
     await until_ended(driver, *longs)
-    assert 3 * quiet < median(costs) and max(costs) < 4.3 * quiet
+    assert 2.5 * quiet < median(costs) and max(costs) < 4 * quiet
     assert streams[0].steps == list(range(1, driver.steps + 1))
 
 
@@ -102,7 +102,7 @@ def paced(pacer, steps, cost):
     return counts
 
 
-@pytest.mark.parametrize(("per_token", "expected"), [(0.001, 500), (0.5, 100), (2, 25), (900, 4)])
+@pytest.mark.parametrize(("per_token", "expected"), [(0.001, 500), (0.5, 80), (2, 20), (900, 4)])
 def test_the_chunk_follows_what_a_token_costs(per_token, expected):
     assert paced(Pacer(10), 8, lambda tokens: 20 + per_token * tokens)[-1] == expected
 
@@ -112,7 +112,7 @@ def test_neither_a_pause_nor_a_slower_machine_changes_the_chunk_for_long():
     for _ in range(5):
         pacer.record(4, 0, 20)
     paced(pacer, 5, lambda tokens: 20 + tokens)
-    pacer.record(4, 50, 9000)
+    pacer.record(4, 40, 9000)
     pacer.record(4, 0, 9000)
-    assert pacer.prompt_tokens(4, 500) == 50
-    assert max(paced(pacer, 80, lambda tokens: 5 * (20 + tokens))[-5:]) == 50
+    assert pacer.prompt_tokens(4, 500) == 40
+    assert max(paced(pacer, 80, lambda tokens: 5 * (20 + tokens))[-5:]) == 40
