@@ -132,6 +132,8 @@ class Offer(Fact):
     tenant: str
     label: str
     tools: list[Tool]
+    at: int | None = None
+    """Renewed daily while a runner is connected. The janitor deletes an offer that is old."""
 
     @property
     def name(self) -> str:

@@ -187,4 +187,5 @@ class Janitor:
         return [
             *(fact for fact in of_batches if fact.batch not in board.batches),
             *(fact for fact in board.progress.values() if fact.plan not in board.files),
+            *(fact for fact in board.offers.values() if fact.at and now_ms() - fact.at > KEPT_MS),
         ]

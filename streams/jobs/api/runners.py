@@ -24,6 +24,7 @@ from tokentape.schemas.runners import (
     Report,
     Welcome,
 )
+from tokentape.streams.clock import now_ms
 from tokentape.streams.edge.access import caller
 from tokentape.streams.edge.bodies import parse_json
 from tokentape.streams.edge.errors import invalid
@@ -39,6 +40,7 @@ SILENT_CHECKS = 10
 LEFT_CHECKS = 86_400
 """One that left is remembered for longer: the calls that it never started can go elsewhere."""
 REPORTS_AT_ONCE = 256
+RENEW_MS = 86_400_000
 
 
 class RunnerRoutes:
@@ -111,6 +113,7 @@ class Connection:
     def __init__(self, board: Board, socket: WebSocket, tenant: str) -> None:
         self._board, self._socket, self._tenant = board, socket, tenant
         self._runner: Runner | None = None
+        self._offer: Offer | None = None
         self._outgoing: asyncio.Queue[Value] = asyncio.Queue()
         self._room = asyncio.Semaphore(REPORTS_AT_ONCE)
 
@@ -154,15 +157,16 @@ class Connection:
                     await self._announce(state)
                     if state == "left":
                         return
+                    await self._renew_offer()
                 case Report() as report:
                     await self._room.acquire()
                     tasks.create_task(self._log_report(report))
 
     async def _greet(self, hello: Hello) -> None:
         board = self._board
-        offer = Offer(tenant=self._tenant, label=hello.label, tools=hello.tools)
-        if board.offers.get(offer.name) != offer:
-            await board.write([offer])
+        offer = self._offer = Offer(tenant=self._tenant, label=hello.label, tools=hello.tools)
+        standing = board.offers.get(offer.name)
+        await self._renew_offer(is_due=standing is None or standing.tools != offer.tools)
         self._runner = Runner(
             tenant=self._tenant,
             id=hello.runner,
@@ -175,6 +179,12 @@ class Connection:
         board.listeners.add(self._offer_call)
         for call in board.calls.values():
             self._offer_call(call)
+
+    async def _renew_offer(self, *, is_due: bool = False) -> None:
+        assert self._offer
+        standing, now = self._board.offers.get(self._offer.name), now_ms()
+        if is_due or standing is None or now - (standing.at or 0) > RENEW_MS:
+            await self._board.write([self._offer.model_copy(update={"at": now})])
 
     async def _announce(self, state: Any) -> None:
         assert self._runner

@@ -6,10 +6,16 @@ import openai
 import pytest
 from openai.types.responses import Response
 from prometheus_client import REGISTRY
+from websockets.sync.client import connect
 
 from tests.streams.jobs.support import calls_of, decide, ended, line, mcp, parked, start_batch
 from tests.support.scripted import FAIL, MODEL, STALL, call, say, think
 from tests.support.service import wait_until
+from tokentape.schemas.files import KEPT_MS
+from tokentape.schemas.runners import RUNNER_PATH, Hello, Tool
+from tokentape.streams.clock import now_ms
+from tokentape.streams.jobs import api
+from tokentape.streams.jobs.api import runners
 
 pytestmark = pytest.mark.usefixtures("shop")
 
@@ -181,14 +187,40 @@ def test_operators_see_lines_calls_and_runners(client, server):
     def wait_for_changes(*changes):
         wait_until(lambda: tuple(map(operator.sub, figures(), before)) == changes)
 
-    assert figure("tool_runners") == 1
-    wait_until(lambda: figures()[0] == 0)
+    wait_until(lambda: (figure("tool_runners"), figures()[0]) == (1, 0))
     before, tools = figures(), [mcp(require_approval="always")]
     lines = [line("a", call("refund", order=18), "Done.", tools=tools), line("b", FAIL)]
     batch = start_batch(client, lines)
     wait_for_changes(1, 0, 0, 1)
     decide(server.url, parked(server.url, batch=batch.id)[0], "approve")
     wait_for_changes(0, 1, 1, 1)
+
+
+def test_calls_that_nobody_decides_cannot_pile_up(client, server, monkeypatch):
+    response, _ = asking(client, server, 19)
+    monkeypatch.setattr(api, "MAX_OPEN_CALLS", 1)
+    with pytest.raises(openai.RateLimitError, match="tokentape batch parked"):
+        create(client, "Hello.")
+    client.responses.cancel(response.id)
+
+
+def test_a_label_is_forgotten_a_month_after_its_last_runner(client, server, monkeypatch):
+    def offer(label):
+        with connect(server.url.replace("http", "ws") + RUNNER_PATH) as edge:
+            tools = [Tool(name="noop", parameters={"type": "object"})]
+            edge.send(Hello(runner=label, label=label, tools=tools, capacity=1).model_dump_json())
+            edge.recv()
+
+    def is_known(label):
+        body = {"model": MODEL, "input": "Hello.", "tools": [mcp(label)]}
+        return httpx.post(f"{server.url}/v1/responses", json=body).is_success
+
+    offer("recent")
+    with monkeypatch.context() as past:
+        past.setattr(runners, "now_ms", lambda: now_ms() - KEPT_MS - 1)
+        offer("old")
+    wait_until(lambda: not is_known("old"))
+    assert is_known("recent")
 
 
 def test_a_denial_goes_back_to_the_model(client, server, shop):
