@@ -21,6 +21,7 @@ import psutil
 import uvloop
 from websockets.asyncio.client import connect
 
+from tests.benchmarks.pipeline.stand import broker
 from tests.support.kafka import unique_prefix
 from tests.support.scripted import MODEL, say
 from tests.support.service import Cluster
@@ -95,14 +96,13 @@ async def measure(edge, worker, responses, each, tokens):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kafka", required=True, help="HOST:PORT, as `tokentape kafka` prints")
     parser.add_argument("--tokens", type=int, default=100, help="in each response")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, 2 * resource.getrlimit(resource.RLIMIT_NOFILE)[1:])
     print("subscribers responses connect_s idle_KB peak_KB live_events us/event wrong")
     wrong = 0
-    with tempfile.TemporaryDirectory() as folder:
-        log = LogSettings(kafka=options.kafka, data=Path(folder), topic_prefix=unique_prefix())
+    with broker() as kafka, tempfile.TemporaryDirectory() as folder:
+        log = LogSettings(kafka=kafka.address, data=Path(folder), topic_prefix=unique_prefix())
         with Cluster(log, folder, env={"SCRIPTED_STEP_SECONDS": "0.05"}) as cluster:
             worker = cluster.start("worker")
             cluster.start("processor")
