@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -14,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tokentape.models.checkpoint import Checkpoint, first_line
 from tokentape.models.local import cuda, parity
 from tokentape.models.local.batch import Runner
+from tokentape.models.local.container import free_memory
 from tokentape.models.local.cpu import CpuRunner
 from tokentape.models.local.decoder import Decoder, longest_context, unsupported
 from tokentape.models.local.engine import TorchEngine
@@ -143,7 +143,7 @@ def _return_freed_memory() -> None:
 def _runner(decoder: Decoder, settings: EngineSettings) -> Runner:
     if decoder.device.type == "cuda":
         return cuda.CudaRunner(decoder, settings.cache_tokens or cuda.affordable_tokens(decoder))
-    affordable = psutil.virtual_memory().available // 2 // decoder.bytes_per_token
+    affordable = free_memory() // 2 // decoder.bytes_per_token
     usual = settings.context_length or 0
     return CpuRunner(
         decoder, settings.cache_tokens or min(max(usual, _CPU_CACHE_TOKENS), affordable)

@@ -8,10 +8,11 @@ import math
 import os
 import threading
 import time
-from pathlib import Path
 
 import psutil
 import torch
+
+from tokentape.models.local.container import cpu_limit
 
 _SAMPLE_SECONDS = 0.5
 _TOLERATED_LOAD = 0.35
@@ -25,7 +26,7 @@ class ThreadGovernor:
         self._fixed = fixed
         allowed = getattr(os, "sched_getaffinity", None)
         self._cpus = sorted(allowed(0)) if allowed else range(psutil.cpu_count() or 1)
-        cores = min(len(self._cpus), psutil.cpu_count(logical=False) or math.inf, _quota())
+        cores = min(len(self._cpus), psutil.cpu_count(logical=False) or math.inf, cpu_limit())
         # On a small machine the event loop does its work between steps, and needs no core.
         self._most = max(1, int(cores) - (shares_process and cores > 4))
         self._last = self._sample()
@@ -51,12 +52,3 @@ def _main_thread_time() -> float:
     if not hasattr(time, "pthread_getcpuclockid"):
         return 0
     return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
-
-
-def _quota() -> float:
-    """A container's CPU limit, which neither the affinity nor torch's default reflects."""
-    try:
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(allowed) / int(period)
-    except (OSError, ValueError):
-        return math.inf

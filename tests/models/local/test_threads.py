@@ -25,7 +25,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(
         threads, "psutil", SimpleNamespace(cpu_times=cpu_times, cpu_count=lambda logical: 8)
     )
-    monkeypatch.setattr(threads, "_quota", lambda: state.quota)
+    monkeypatch.setattr(threads, "cpu_limit", lambda: state.quota)
     monkeypatch.setattr(torch, "get_num_threads", lambda: state.threads)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: setattr(state, "threads", count))
     state.run = run
