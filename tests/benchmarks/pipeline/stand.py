@@ -115,9 +115,9 @@ class Pipeline:
         return disk_bytes(self.kafka.folder, f"{self.prefix}.*") / self.generated()
 
     def memory_mb(self):
-        return {
-            name: psutil.Process(pid).memory_info().rss / 1e6 for name, pid in self.pids.items()
-        }
+        """Without the pages of files, whose eviction could hide a leak."""
+        usage = {name: psutil.Process(pid).memory_info() for name, pid in self.pids.items()}
+        return {name: (each.rss - each.shared) / 1e6 for name, each in usage.items()}
 
 
 @contextmanager
