@@ -3,6 +3,9 @@
 import asyncio
 import time
 
+CHORE_GRACE_SECONDS = 0.05
+"""A chore that is due waits this long for a step, since just after one it holds up no token."""
+
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
 _ENTRIES_AT_ONCE = 24
+_YIELD_SECONDS = 0.001
+"""Deltas take several turns of the event loop to arrive, and must not wait for a batch in each."""
 
 
 class Indexer:
@@ -119,7 +121,7 @@ class Indexer:
             async for batch in batches:
                 for start in range(0, len(batch), _ENTRIES_AT_ONCE):
                     await take(topic, batch[start : start + _ENTRIES_AT_ONCE])
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(_YIELD_SECONDS)
 
         async def follow() -> None:
             # Compaction can leave a hole at the end, which following alone would never pass.

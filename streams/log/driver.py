@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from tokentape.schemas.base import Json, OperatorError
 from tokentape.schemas.codec import decode, encode
-from tokentape.streams.clock import next_beat
+from tokentape.streams.clock import CHORE_GRACE_SECONDS, next_beat
 from tokentape.streams.log.base import (
     FILLER_KEY,
     MAX_VALUE_BYTES,
@@ -129,7 +129,7 @@ class PartitionDriver:
     async def _wait(self, fold: Fold) -> bool:
         """Wait for a delivery or for the next snapshot. False if all stayed quiet."""
         is_unsaved = self._offset != self.saved_offset
-        deadline = self._save_at if is_unsaved else _now() + QUIET_SECONDS
+        deadline = self._save_at + CHORE_GRACE_SECONDS if is_unsaved else _now() + QUIET_SECONDS
         self._wake.clear()
         timer = asyncio.get_running_loop().call_at(deadline, self._wake.set)
         try:
