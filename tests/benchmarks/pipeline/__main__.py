@@ -5,7 +5,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
 
 import httpx
 import uvloop
@@ -20,37 +22,48 @@ from tokentape.schemas.settings import LogSettings
 from tokentape.streams.log.kafka.log import KafkaLog
 
 STREAMS, SECONDS = 256, 15
+ROUNDS = 3
+"""The two sides take turns, since a shared machine's speed drifts from minute to minute."""
 RAMP = len(agent_tokens()) / 50
 OURS = ("processor", "edge")
 
 
 def cost(kafka):
-    with stand.pipeline(kafka) as pipeline:
-        ours = pipeline.measure(streams=STREAMS, seconds=SECONDS)
-        each = ", ".join(f"{name} {ours.us_per_token(name):.1f}" for name in ours.window.cpu)
-        print(f"At {ours.tokens_per_second:.0f} tokens/s, us of CPU per token: {each}")
-        print(f"Kafka holds {pipeline.bytes_per_token():.0f} bytes per token")
     if not (python := stand.peers_python()):
         print("No baseline: run tests/benchmarks/setup_peers.sh DIR, set TOKENTAPE_BENCH_PEERS=DIR")
-        return
+    ours, theirs = [], []
+    with stand.pipeline(kafka) as pipeline, ExitStack() as stack:
+        baseline = python and stack.enter_context(direct_server(python))
+        for _ in range(ROUNDS):
+            ours.append(pipeline.measure(streams=STREAMS, seconds=SECONDS))
+            theirs += [baseline()] if baseline else []
+        print(f"Kafka holds {pipeline.bytes_per_token():.0f} bytes per token")
+    each = (f"{n} {median(one.us_per_token(n) for one in ours):.1f}" for n in ours[0].window.cpu)
+    print(f"At {ours[0].tokens_per_second:.0f} tokens/s, us of CPU per token: {', '.join(each)}")
+    if theirs:
+        both = [one.us_per_token(*OURS) for one in ours]
+        yield medians("CPU per token, us", both, "vLLM's front end", theirs)
+
+
+@contextmanager
+def direct_server(python):
+    """Gives a function that measures its CPU per token."""
     port = free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def generated():
+        return httpx.get(f"{url}/generated").json()["tokens"]
+
     with stand.module("direct_server", port, python=python) as server:
         stand.wait_for_port(port)
-        url = f"http://127.0.0.1:{port}"
-        theirs = stand.measure(
-            url,
-            {"server": server.pid},
-            lambda: httpx.get(f"{url}/generated").json()["tokens"],
-            streams=STREAMS,
-            ramp=RAMP,
-            seconds=SECONDS,
-        )
-    yield Comparison(
-        "CPU per token, us",
-        ours.us_per_token(*OURS),
-        "vLLM's front end",
-        theirs.us_per_token("server"),
-    )
+        load = {"streams": STREAMS, "ramp": RAMP, "seconds": SECONDS}
+        yield lambda: stand.measure(url, {"it": server.pid}, generated, **load).us_per_token("it")
+
+
+def medians(measure, ours, baseline, theirs):
+    ratios = ", ".join(f"{one / other:.2f}" for one, other in zip(ours, theirs, strict=True))
+    print(f"{measure}, ratio in each round: {ratios}")
+    return Comparison(measure, median(ours), baseline, median(theirs))
 
 
 def drain(kafka):
@@ -60,8 +73,17 @@ def drain(kafka):
 
 
 def delay(kafka):
+    ours, theirs = [], []
     with stand.pipeline(kafka, stamps=True) as pipeline:
-        ours = pipeline.measure(streams=STREAMS, seconds=SECONDS).window
+        for _ in range(ROUNDS):
+            ours.append(pipeline.measure(streams=STREAMS, seconds=SECONDS).window)
+            theirs.append(bare_relay(kafka))
+    for p in (50, 99):
+        mine, bare = ([window.delay_ms(p) for window in side] for side in (ours, theirs))
+        yield medians(f"Delay p{p}, ms", mine, "Bare relay", bare)
+
+
+def bare_relay(kafka):
     topic, port = unique_prefix(), free_port()
     names = [f"{topic}.in", f"{topic}.out"]
     uvloop.run(backlog.create_topics(kafka.address, names, KafkaLog.default_partitions))
@@ -73,9 +95,7 @@ def delay(kafka):
     ):
         stand.wait_for_port(port)
         url = f"http://127.0.0.1:{port}"
-        theirs = uvloop.run(drive(url, {}, streams=STREAMS, ramp=RAMP, seconds=SECONDS))
-    for p in (50, 99):
-        yield Comparison(f"Delay p{p}, ms", ours.delay_ms(p), "Bare relay", theirs.delay_ms(p))
+        return uvloop.run(drive(url, {}, streams=STREAMS, ramp=RAMP, seconds=SECONDS))
 
 
 def scale(kafka):
