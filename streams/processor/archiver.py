@@ -44,6 +44,7 @@ class Archiver:
         self._log, self._topics, self._partition = log, topics, partition
         self._own: deque[Published] = deque(maxlen=REMEMBERED_FRAMES)
         self._has_landed = asyncio.Event()
+        self._unwritten: list[Record] = []
         self.mark = mark
         self._rewind()
 
@@ -110,7 +111,7 @@ class Archiver:
         """The tape where the next delta frame begins."""
         self._records = Outbox(self._log, self._topics.records, self._partition)
         self._join = RecordJoin()
-        self._unwritten: list[Record] = []
+        self._unwritten = []
 
     async def _archive(self, batch: list[Entry]) -> None:
         frames = deque(
